@@ -1,0 +1,88 @@
+cmake_minimum_required(VERSION 3.24)
+project(shardopt LANGUAGES CXX)
+
+# setup.py passes these, from the torch that the libraries will be loaded into.
+set(TORCH_ROOT "" CACHE PATH "The directory of the torch package")
+set(TORCH_VERSION "" CACHE STRING "torch.__version__")
+set(TORCH_CUDA_VERSION "" CACHE STRING "torch.version.cuda; empty for a CPU-only torch")
+set(SHARDOPT_CUDA AUTO CACHE STRING "Build the CUDA back end: AUTO, ON or OFF")
+option(SHARDOPT_TESTS "Build the C++ tests" OFF)
+if(NOT EXISTS "${TORCH_ROOT}/include/torch/library.h")
+  message(FATAL_ERROR "TORCH_ROOT is not a torch package. Build with `pip install .` or `make`.")
+endif()
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_INSTALL_RPATH "$ORIGIN")  # torch's own libraries are loaded before ours
+set(CMAKE_INSTALL_MESSAGE LAZY)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-psabi>")
+include_directories(${PROJECT_SOURCE_DIR})
+
+# Torch's own CMake package is not used: it fails on a CUDA torch when there is no nvcc.
+function(import_torch_libraries target)
+  add_library(${target} INTERFACE)
+  target_include_directories(${target} SYSTEM INTERFACE ${TORCH_ROOT}/include)
+  foreach(name ${ARGN})
+    target_link_libraries(${target} INTERFACE
+      ${TORCH_ROOT}/lib/${CMAKE_SHARED_LIBRARY_PREFIX}${name}${CMAKE_SHARED_LIBRARY_SUFFIX})
+  endforeach()
+endfunction()
+import_torch_libraries(torch_cpu_libraries torch_cpu c10)
+# at::parallel_for is an inline OpenMP region, which must use the runtime that torch uses.
+find_library(OpenMP_gomp_LIBRARY libgomp.so.1 HINTS ${TORCH_ROOT}/lib)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+# One build of the innermost loops: kernels/cpu/simd.h declares `name`.
+function(add_instruction_set name bytes)
+  add_library(simd_${name} OBJECT ${PROJECT_SOURCE_DIR}/kernels/cpu/simd.cpp)
+  target_compile_definitions(simd_${name} PRIVATE
+    SHARDOPT_SIMD_NAME=${name} SHARDOPT_SIMD_BYTES=${bytes})
+  target_compile_options(simd_${name} PRIVATE -O3 -ffp-contract=fast ${ARGN})
+endfunction()
+
+add_library(shardopt SHARED
+  kernels/backend.cpp
+  kernels/common/vendor_blas.cpp
+  kernels/cpu/backend.cpp
+  kernels/cpu/product.cpp
+  kernels/cpu/solve.cpp
+  ops/arguments.cpp
+  ops/eigenbasis.cpp
+  ops/gram_ema.cpp
+  ops/inverse_root.cpp
+  ops/kron_factors.cpp
+  ops/kron_precondition.cpp
+  ops/kron_update.cpp
+  ops/modes.cpp
+  ops/newton_schulz.cpp
+  ops/overlap.cpp
+  ops/project.cpp
+  ops/registration.cpp
+  ops/spectrum.cpp)
+target_link_libraries(shardopt PUBLIC torch_cpu_libraries OpenMP::OpenMP_CXX)
+target_compile_options(shardopt PRIVATE -fno-semantic-interposition)
+add_instruction_set(kBaseline 16)
+target_link_libraries(shardopt PRIVATE simd_kBaseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_instruction_set(kAvx2 32 -march=x86-64-v3)
+  add_instruction_set(kAvx512 64 -march=x86-64-v4 -mprefer-vector-width=512)
+  target_link_libraries(shardopt PRIVATE simd_kAvx2 simd_kAvx512)
+endif()
+install(TARGETS shardopt LIBRARY DESTINATION .)
+
+include(kernels/cuda/cuda.cmake)
+
+file(CONFIGURE OUTPUT build.json CONTENT
+  "{\"torch\": \"${TORCH_VERSION}\", \"cuda\": \"${BUILT_CUDA_VERSION}\"}\n")
+install(FILES ${PROJECT_BINARY_DIR}/build.json DESTINATION .)
+
+if(SHARDOPT_TESTS)
+  add_subdirectory(tests/kernels)
+endif()

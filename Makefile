@@ -1,0 +1,56 @@
+# Every target does its own set-up, in .venv.
+PYTHON ?= python3
+VENV := .venv
+BUILD := build/dev
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+
+CXX_DIRS := ops kernels tests/kernels
+CXX_FILES := $(shell find $(CXX_DIRS) -name '*.cpp' -o -name '*.h' -o -name '*.cu')
+
+.PHONY: build train test benchmark lint format clean
+
+build: $(BUILD)/installed
+	cmake --build $(BUILD)
+	cmake --install $(BUILD) --prefix python_stubs/shardopt/lib
+
+train: build
+	python examples/train.py $(ARGS)
+
+test: build $(VENV)/test.group
+	cmake -S . -B $(BUILD) -DSHARDOPT_TESTS=ON
+	cmake --build $(BUILD) --target kernel_tests
+	$(BUILD)/tests/kernels/kernel_tests --gtest_brief=1
+	python -m pytest $(ARGS)
+
+benchmark: build
+	python -m benchmarks.ops $(ARGS)
+
+lint: build $(VENV)/lint.group
+	ruff check .
+	ruff format --check .
+	mypy
+	clang-format --dry-run --Werror $(CXX_FILES)
+	cmake -S . -B $(BUILD) -DSHARDOPT_TESTS=ON
+	run-clang-tidy.py -quiet -p $(BUILD) '$(CURDIR)/(ops|kernels|tests)/.*\.cpp$$'
+
+format: $(VENV)/lint.group
+	ruff format .
+	ruff check --fix .
+	clang-format -i $(CXX_FILES)
+
+clean:
+	rm -rf build python_stubs/shardopt/lib python_stubs/*.egg-info
+
+$(VENV)/created:
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet 'pip>=25.1'
+	touch $@
+
+.PRECIOUS: $(VENV)/%.group
+$(VENV)/%.group: pyproject.toml $(VENV)/created
+	$(VENV)/bin/pip install --quiet --group $*
+	touch $@
+
+$(BUILD)/installed: setup.py $(VENV)/build.group
+	SHARDOPT_BUILD_DIR=$(abspath $(BUILD)) $(VENV)/bin/pip install --no-build-isolation -e '.[examples]'
+	touch $@

@@ -1,0 +1,42 @@
+#include "kernels/backend.h"
+
+#include <array>
+
+namespace shardopt::kernels {
+namespace {
+
+const Backend*& slot(c10::DeviceType device) {
+  static std::array<const Backend*, c10::COMPILE_TIME_MAX_DEVICE_TYPES> backends{};
+  return backends[static_cast<size_t>(device)];
+}
+
+bool feeds(const Unfolding& input, const Unfolding& out) {
+  return input.tensor.device() == out.tensor.device() &&
+         (input.batch_dims == 0 || input.batch() == out.batch());
+}
+
+}  // namespace
+
+bool register_backend(c10::DeviceType device, const Backend& backend) noexcept {
+  slot(device) = &backend;
+  return true;
+}
+
+const Backend& backend_for(const at::Tensor& tensor) {
+  const Backend* backend = slot(tensor.device().type());
+  TORCH_CHECK(backend != nullptr, "shardopt has no back end for ", tensor.device(),
+              " in this build. It runs on CPU, and on CUDA if it is installed with nvcc on PATH "
+              "and a CUDA build of torch.");
+  return *backend;
+}
+
+void multiply(const Unfolding& out, const Unfolding& left, const Unfolding& right,
+              const Blend& blend) {
+  TORCH_CHECK(left.rows() == out.rows() && right.cols() == out.cols() &&
+                  left.cols() == right.rows() && feeds(left, out) && feeds(right, out),
+              "shardopt: cannot multiply ", left.tensor.sizes(), " by ", right.tensor.sizes(),
+              " into ", out.tensor.sizes());
+  if (out.tensor.numel() > 0) backend_for(out.tensor).multiply(out, left, right, blend);
+}
+
+}  // namespace shardopt::kernels

@@ -1,0 +1,45 @@
+// The kernels that a device provides. The ops are written once, on these and on ATen.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
+
+#include "kernels/common/ranges.h"
+#include "kernels/unfolding.h"
+
+namespace shardopt::kernels {
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  // out ← blend(left · right, out). `out` is fp32 or fp64; the inputs are that or 16-bit.
+  virtual void multiply(const Unfolding& out, const Unfolding& left, const Unfolding& right,
+                        const Blend& blend) const = 0;
+
+  // x ← lower⁻¹ · x.
+  virtual void solve(const Unfolding& x, const Unfolding& lower) const = 0;
+
+  // The squared norm of each row, as (*batch, rows). `x` is contiguous and not transposed.
+  [[nodiscard]] virtual at::Tensor squared_row_norms(const Unfolding& x) const = 0;
+
+  // (a, b) ← (a − b, a + b) / scale, on contiguous matrices with one `scale` each.
+  virtual void difference_and_sum(const at::Tensor& a, const at::Tensor& b,
+                                  const at::Tensor& scale) const = 0;
+
+  // Covers `count` independent problems of `elements` numbers each with calls of `run`, in the
+  // groups, and on the threads, that suit the device.
+  virtual void for_each_group(int64_t count, int64_t elements,
+                              c10::function_ref<void(Range)> run) const = 0;
+};
+
+// Each back end calls this as its library loads.
+bool register_backend(c10::DeviceType device, const Backend& backend) noexcept;
+
+const Backend& backend_for(const at::Tensor& tensor);
+
+// The device's `multiply`, after a check that the operands fit.
+void multiply(const Unfolding& out, const Unfolding& left, const Unfolding& right,
+              const Blend& blend = {});
+
+}  // namespace shardopt::kernels

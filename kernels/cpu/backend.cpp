@@ -1,0 +1,191 @@
+// Turns tensors into the strided matrices of the CPU kernels, and spreads batches over threads.
+#include "kernels/cpu/backend.h"
+
+#include <ATen/Version.h>
+#include <ATen/ops/zeros.h>
+
+#include "kernels/common/vendor_blas.h"
+#include "kernels/cpu/product.h"
+#include "kernels/cpu/solve.h"
+#include "kernels/cpu/threads.h"
+
+namespace shardopt::kernels::cpu {
+namespace {
+
+// A group of small problems, with its temporaries, should stay in L2.
+constexpr int64_t kGroupElements = int64_t{1} << 16;
+
+Element element_of(const at::Tensor& tensor, at::ScalarType computed_in) {
+  const at::ScalarType dtype = tensor.scalar_type();
+  if (computed_in == at::kFloat && dtype == at::kBFloat16) return Element::kBFloat16;
+  if (computed_in == at::kFloat && dtype == at::kHalf) return Element::kHalf;
+  TORCH_CHECK(dtype == computed_in, "shardopt: cannot compute on ", dtype, " in ", computed_in);
+  return dtype == at::kFloat ? Element::kFloat : Element::kDouble;
+}
+
+class Batch {
+ public:
+  Batch(const Unfolding& x, const void* data, at::ScalarType computed_in)
+      // Matrix also describes outputs; the kernels write to no other operand.
+      : first_{const_cast<void*>(data), element_of(x.tensor, computed_in), {}, {}, x.structure},
+        element_size_(x.tensor.element_size()) {
+    Axis& own = x.transposed ? first_.cols : first_.rows;
+    Axis& others = x.transposed ? first_.rows : first_.cols;
+    for (int64_t dim = 0; dim < x.tensor.dim(); ++dim) {
+      Axis& matrix_axis = dim == x.dim ? own : others;
+      (dim < x.batch_dims ? members_ : matrix_axis).append(x.tensor.size(dim), x.tensor.stride(dim));
+    }
+  }
+
+  [[nodiscard]] int64_t size() const { return members_.size(); }
+
+  Matrix operator[](int64_t member) const {
+    Matrix matrix = first_;
+    matrix.data = static_cast<std::byte*>(matrix.data) + (members_.offset(member) * element_size_);
+    return matrix;
+  }
+
+ private:
+  Matrix first_;
+  Axis members_;
+  int64_t element_size_;
+};
+
+Batch output(const Unfolding& x) {
+  return {x, x.tensor.mutable_data_ptr(), x.tensor.scalar_type()};
+}
+
+Batch input(const Unfolding& x, const Unfolding& out) {
+  return {x, x.tensor.const_data_ptr(), out.tensor.scalar_type()};
+}
+
+// Threads go across the problems if that keeps them evenly busy, and otherwise inside each.
+int64_t threads_across(int64_t count, int64_t work_each) {
+  const int64_t threads = threads_for(count * work_each);
+  const bool even = count % threads == 0 || count >= 4 * threads;
+  return even || threads_for(work_each) == 1 ? threads : 1;
+}
+
+class CpuBackend final : public Backend {
+ public:
+  explicit CpuBackend(const InstructionSet& simd) : simd_(simd) {}
+
+  void multiply(const Unfolding& out, const Unfolding& left, const Unfolding& right,
+                const Blend& blend) const override {
+    // A matrix times a vector reads each entry once, so packing would only add to it.
+    if (out.tensor.dim() == out.batch_dims + 1 && left.structure == Structure::kDense &&
+        blend.alpha == 1 && blend.beta == 0) {
+      vendor::multiply_dense(out, left, right);
+      return;
+    }
+    with_routines(out.tensor, [&]<class T>(const Routines<T>& simd) {
+      const Batch outs = output(out);
+      const Batch lefts = input(left, out);
+      const Batch rights = input(right, out);
+      const int64_t work = out.rows() * out.cols() * left.cols();
+      run_tasks(outs.size(), threads_across(outs.size(), work), [&](int64_t i) {
+        cpu::multiply<T>(simd, outs[i], lefts[i], rights[i], blend.alpha, blend.beta);
+      });
+    });
+  }
+
+  void solve(const Unfolding& x, const Unfolding& lower) const override {
+    with_routines(x.tensor, [&]<class T>(const Routines<T>& simd) {
+      const Batch xs = output(x);
+      const Batch lowers = input(lower, x);
+      run_tasks(xs.size(), threads_across(xs.size(), x.rows() * x.rows() * x.cols()),
+                [&](int64_t i) { cpu::solve(simd, xs[i], lowers[i]); });
+    });
+  }
+
+  [[nodiscard]] at::Tensor squared_row_norms(const Unfolding& x) const override {
+    at::DimVector shape(x.batch());
+    shape.push_back(x.rows());
+    at::Tensor norms = at::zeros(shape, x.tensor.options());
+    if (x.tensor.numel() == 0) return norms;
+    with_routines(x.tensor, [&]<class T>(const Routines<T>& simd) {
+      const int64_t rows = x.rows();
+      const int64_t inner = c10::multiply_integers(x.tensor.sizes().slice(x.dim + 1));
+      const int64_t outer = x.cols() / inner;
+      const T* data = x.tensor.const_data_ptr<T>();
+      T* sums = norms.mutable_data_ptr<T>();
+      for_each_span(norms.numel() / rows, rows, x.cols(), [&](int64_t member, Range span) {
+        for (int64_t slab = member * outer; slab < (member + 1) * outer; ++slab) {
+          simd.add_squares(data + (((slab * rows) + span.begin) * inner), span.size(), inner,
+                           sums + (member * rows) + span.begin);
+        }
+      });
+    });
+    return norms;
+  }
+
+  void difference_and_sum(const at::Tensor& a, const at::Tensor& b,
+                          const at::Tensor& scale) const override {
+    if (a.numel() == 0) return;
+    with_routines(a, [&]<class T>(const Routines<T>& simd) {
+      const int64_t size = a.numel() / scale.numel();
+      T* first = a.mutable_data_ptr<T>();
+      T* second = b.mutable_data_ptr<T>();
+      const T* scales = scale.const_data_ptr<T>();
+      for_each_span(scale.numel(), size, 1, [&](int64_t member, Range span) {
+        const int64_t start = (member * size) + span.begin;
+        simd.difference_and_sum(first + start, second + start, span.size(), scales[member]);
+      });
+    });
+  }
+
+  void for_each_group(int64_t count, int64_t elements,
+                      c10::function_ref<void(Range)> run) const override {
+    // A matrix algorithm does tens of multiply-adds for each element, at the least.
+    const int64_t threads = threads_across(count, 32 * elements);
+    const Range all{0, count};
+    const int64_t size = std::clamp<int64_t>(kGroupElements / elements, 1, all.pieces(threads));
+    run_tasks(all.pieces(size), threads, [&](int64_t index) { run(all.piece(index, size)); });
+  }
+
+ private:
+  template <class Body>
+  void with_routines(const at::Tensor& out, const Body& body) const {
+    if (out.scalar_type() == at::kFloat) {
+      body(simd_.floats);
+    } else {
+      TORCH_CHECK(out.scalar_type() == at::kDouble, "shardopt: cannot compute in ", out.dtype());
+      body(simd_.doubles);
+    }
+  }
+
+  // An elementwise pass over `size` items in each of `members`, in one span for each thread.
+  template <class Body>
+  static void for_each_span(int64_t members, int64_t size, int64_t item_elements,
+                            const Body& body) {
+    const int64_t threads = threads_for(4 * members * size * item_elements);
+    const Range all{0, size};
+    const int64_t span = all.pieces(members < threads ? threads : 1);
+    const int64_t spans = all.pieces(span);
+    run_tasks(members * spans, threads,
+              [&](int64_t index) { body(index / spans, all.piece(index % spans, span)); });
+  }
+
+  const InstructionSet& simd_;
+};
+
+// Follows ATen, so ATEN_CPU_CAPABILITY=avx2 or =default steers these kernels too.
+const InstructionSet& best_instruction_set() {
+#ifdef __x86_64__
+  const std::string capability = at::get_cpu_capability();
+  if (capability == "AVX512") return kAvx512;
+  if (capability == "AVX2") return kAvx2;
+#endif
+  return kBaseline;
+}
+
+const CpuBackend kBackend(best_instruction_set());
+const bool kRegistered = register_backend(c10::DeviceType::CPU, kBackend);
+
+}  // namespace
+
+std::unique_ptr<Backend> make_backend(const InstructionSet& simd) {
+  return std::make_unique<CpuBackend>(simd);
+}
+
+}  // namespace shardopt::kernels::cpu

@@ -1,0 +1,32 @@
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from shardopt.reference._unfolding import as_matrix, unfold
+from shardopt.reference.project import project
+
+
+def _norm_lower_bound(symmetric: Tensor) -> Tensor:
+    """PSGD's bound on the spectral norm: two power steps from the longest row."""
+    longest = symmetric.square().sum(-1, keepdim=True).argmax(-2, keepdim=True)
+    once = symmetric.take_along_dim(longest, -2) @ symmetric
+    twice = (once / once.norm(dim=-1, keepdim=True)) @ symmetric
+    bound: Tensor = twice.norm(dim=-1, keepdim=True)
+    return bound
+
+
+def kron_update_(factors: Sequence[Tensor], grad: Tensor, probe: Tensor, lr: Tensor | float) -> None:
+    if grad.numel() == 0:
+        return
+    batch_dims = grad.ndim - len(factors)
+    matrices = [as_matrix(factor, batch_dims) for factor in factors]
+    a = project(grad, matrices, back=True)
+    b = project(probe, [torch.linalg.inv(matrix) for matrix in matrices])
+    for dim, (factor, matrix) in enumerate(zip(factors, matrices, strict=True), batch_dims):
+        aa, bb = (rows @ rows.mT for rows in (unfold(x, batch_dims, dim) for x in (a, b)))
+        peak = (aa + bb).amax((-2, -1), keepdim=True)
+        diagonal = factor.ndim == batch_dims + 1
+        bound = peak if diagonal else peak * _norm_lower_bound((aa + bb) / peak)
+        step = float(lr) * (aa - bb).triu() @ matrix / bound.where(peak != 0, 1)
+        factor.sub_(step.diagonal(dim1=-2, dim2=-1) if diagonal else step)

@@ -1,0 +1,99 @@
+"""Refuses a bad call on every rank alike, before any collective or write."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from shardopt._torch_private import OpOverload, is_fake, local_of, schema_of, untraced
+from shardopt.sharding_rules.sharded import Sharded
+
+LOCAL = torch.ops.shardopt_local
+
+
+class _Described(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+def _describe(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return _Described(tuple(map(int, value.shape)), value.dtype)
+    return tuple(map(_describe, value)) if isinstance(value, list | tuple) else value
+
+
+def _on_meta(value: Any) -> Any:
+    if isinstance(value, _Described):
+        return torch.empty(value.shape, dtype=value.dtype, device="meta")
+    return list(map(_on_meta, value)) if isinstance(value, tuple) else value
+
+
+@functools.lru_cache(maxsize=4096)
+def _run_on_meta(op: OpOverload, described: tuple[Any, ...]) -> tuple[Tensor, ...]:
+    with untraced():
+        results = op(*map(_on_meta, described))
+    return (results,) if isinstance(results, Tensor) else tuple(results or ())
+
+
+def global_results(op: OpOverload, arguments: Mapping[str, Any]) -> tuple[Tensor, ...]:
+    """Meta tensors like the op's results. The op checks the global shapes and dtypes on the way."""
+    return _run_on_meta(op, _describe(list(arguments.values())))
+
+
+def _tensors_in(name: str, value: Any) -> dict[str, Tensor]:
+    if isinstance(value, list | tuple):
+        return {f"{name}[{i}]": item for i, item in enumerate(value) if item is not None}
+    return {name: value} if isinstance(value, Tensor) else {}
+
+
+def _overlap(a: Tensor, b: Tensor) -> bool:
+    if a.untyped_storage() is b.untyped_storage() and a.untyped_storage().nbytes() == 0:
+        return True  # an empty shard of what overlaps on the other ranks
+    return bool(LOCAL.overlap(a, b))
+
+
+def check_placed_alike(op: OpOverload, arguments: Mapping[str, Any]) -> DTensor:
+    """Checks meshes, placements, devices and shared memory, and returns the first DTensor."""
+    schema = schema_of(op)
+
+    def refusal(message: str) -> RuntimeError:
+        return RuntimeError(f"{schema.name.replace('::', '.')}: {message}")
+
+    tensors: dict[str, Tensor] = {}
+    written: list[str] = []
+    for parameter in schema.arguments:
+        found = _tensors_in(parameter.name, arguments[parameter.name])
+        tensors |= found
+        written += found if parameter.is_write else ()
+
+    lead_name, lead = next((name, t) for name, t in tensors.items() if isinstance(t, DTensor))
+    mesh = lead.device_mesh
+    for name, tensor in tensors.items():
+        if isinstance(tensor, DTensor) and tensor.device_mesh != mesh:
+            raise refusal(
+                f"{name} is on {tensor.device_mesh} but {lead_name} is on {mesh}; put them on one "
+                "mesh, or pass one as a plain tensor, with full_tensor()"
+            )
+        if tensor.device != lead.device and not (tensor.ndim == 0 and tensor.is_cpu):
+            raise refusal(
+                f"{name} is on device {tensor.device} but {lead_name} is on {lead.device}; move "
+                "them to one device"
+            )
+        try:
+            Sharded.of(tensor, mesh)
+        except ValueError as error:
+            raise refusal(f"{name} {error}") from None
+
+    for name in written if not is_fake(local_of(lead)) else ():
+        target = local_of(tensors[name])
+        if LOCAL.overlaps_itself(target):
+            raise refusal(f"{name} overlaps itself in memory; pass a clone")
+        for other_name, other in tensors.items():
+            if other_name != name and other.numel() and _overlap(target, local_of(other)):
+                raise refusal(
+                    f"{name} is written but overlaps {other_name} in memory; pass a clone of one"
+                )
+    return lead

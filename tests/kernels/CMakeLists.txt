@@ -1,0 +1,14 @@
+include(FetchContent)
+FetchContent_Declare(googletest
+  URL https://github.com/google/googletest/archive/refs/tags/v1.17.0.tar.gz
+  FIND_PACKAGE_ARGS NAMES GTest)
+set(INSTALL_GTEST OFF)
+FetchContent_MakeAvailable(googletest)
+
+# AVX-512's tile shape in portable code, so that a machine without AVX-512 still tests it.
+add_instruction_set(kWideTiles 64)
+set_target_properties(simd_kWideTiles PROPERTIES EXCLUDE_FROM_ALL ON)
+
+add_executable(kernel_tests EXCLUDE_FROM_ALL backend_test.cpp)
+target_link_libraries(kernel_tests PRIVATE shardopt simd_kWideTiles GTest::gtest_main)
+target_link_options(kernel_tests PRIVATE LINKER:--allow-shlib-undefined)

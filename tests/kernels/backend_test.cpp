@@ -1,0 +1,231 @@
+// Every implementation of the kernels against ATen in fp64: each instruction set that this machine
+// has, and the CUDA back end's tiling with a host loop in place of its one kernel.
+#include "kernels/cpu/backend.h"
+
+#include <ATen/Context.h>
+#include <ATen/Parallel.h>
+#include <ATen/Version.h>
+#include <ATen/ops/eye.h>
+#include <ATen/ops/linalg_solve_triangular.h>
+#include <ATen/ops/randn.h>
+#include <ATen/ops/scalar_tensor.h>
+#include <gtest/gtest.h>
+
+#include <limits>
+
+#include "kernels/common/vendor_blas.h"
+
+namespace shardopt::kernels {
+namespace cpu {
+extern const InstructionSet kWideTiles;
+}  // namespace cpu
+
+namespace {
+
+// Like the kernel, this visits entries past the strip's edge.
+template <class T>
+void blend_on_host(const StripBlend<T>& pass) {
+  for (int64_t member = 0; member < pass.batch; ++member) {
+    for (int64_t row = 0; row < pass.rows + 2; ++row) {
+      for (int64_t col = 0; col < pass.cols + 2; ++col) {
+        pass.mirror(member, row, col, pass.merge(member, row, col));
+      }
+    }
+  }
+}
+
+class StripsOnHost final : public Backend {
+ public:
+  void multiply(const Unfolding& out, const Unfolding& left, const Unfolding& right,
+                const Blend& blend) const override {
+    vendor::multiply(out, left, right, blend, {1, blend_on_host<float>, blend_on_host<double>});
+  }
+  void solve(const Unfolding& x, const Unfolding& lower) const override { vendor::solve(x, lower); }
+  [[nodiscard]] at::Tensor squared_row_norms(const Unfolding& x) const override {
+    return vendor::squared_row_norms(x);
+  }
+  void difference_and_sum(const at::Tensor& a, const at::Tensor& b,
+                          const at::Tensor& scale) const override {
+    cpu::make_backend(cpu::kBaseline)->difference_and_sum(a, b, scale);
+  }
+  void for_each_group(int64_t count, int64_t /*elements*/,
+                      c10::function_ref<void(Range)> run) const override {
+    run({0, count});
+  }
+};
+
+std::unique_ptr<Backend> backend_named(const std::string& name) {
+  if (name == "strips") return std::make_unique<StripsOnHost>();
+  if (name == "baseline") return cpu::make_backend(cpu::kBaseline);
+  if (name == "wide_tiles") return cpu::make_backend(cpu::kWideTiles);
+#ifdef __x86_64__
+  const std::string best = at::get_cpu_capability();
+  if (name == "avx2" && best.starts_with("AVX")) return cpu::make_backend(cpu::kAvx2);
+  if (name == "avx512" && best == "AVX512") return cpu::make_backend(cpu::kAvx512);
+#endif
+  return nullptr;
+}
+
+at::Tensor written_out(const Unfolding& x) {
+  at::Tensor flat = x.tensor.to(at::kDouble, /*non_blocking=*/false, /*copy=*/true);
+  flat = flat.unsqueeze(-1).movedim(x.dim, x.batch_dims).flatten(x.batch_dims + 1);
+  if (x.transposed) flat = flat.mT();
+  if (x.structure == Structure::kUpper) return flat.triu();
+  return x.structure == Structure::kLower ? flat.tril() : flat;
+}
+
+class Kernels : public testing::TestWithParam<std::tuple<std::string, at::ScalarType, int>> {
+ protected:
+  void SetUp() override {
+    backend_ = backend_named(std::get<0>(GetParam()));
+    if (backend_ == nullptr) GTEST_SKIP() << "this machine lacks the instruction set";
+    at::set_num_threads(std::get<2>(GetParam()));
+    at::manual_seed(0);
+  }
+
+  [[nodiscard]] const Backend& backend() const { return *backend_; }
+  static at::ScalarType dtype() { return std::get<1>(GetParam()); }
+  static at::Tensor random(at::IntArrayRef shape) { return at::randn(shape, dtype()); }
+
+  // Well conditioned, with NaN where it must not be read.
+  static Unfolding upper(int64_t size) {
+    const at::Tensor poison = random({size, size}).fill_(std::numeric_limits<double>::quiet_NaN());
+    const at::Tensor values = random({size, size}).div(size).add(at::eye(size, dtype()));
+    return matrices(values.triu().add(poison.tril(-1)), Structure::kUpper);
+  }
+
+  static void expect_close(const at::Tensor& got, const at::Tensor& want) {
+    const double scale = std::max(1.0, want.abs().max().item<double>());
+    const double tolerance = dtype() == at::kFloat ? 1e-5 : 1e-13;
+    EXPECT_LE(got.sub(want).abs().max().item<double>(), tolerance * scale) << want.sizes();
+  }
+
+  void expect_product(const Unfolding& out, const Unfolding& left, const Unfolding& right,
+                      double beta = 0.75) const {
+    const at::Tensor product = written_out(left).matmul(written_out(right)).mul(-0.5);
+    const at::Tensor want = beta == 0 ? product : product.add(written_out(out), beta);
+    backend_->multiply(out, left, right, {.alpha = -0.5, .beta = beta});
+    expect_close(written_out(out), want);
+  }
+
+ private:
+  std::unique_ptr<Backend> backend_;
+};
+
+// Around the tile sizes, and past the column and depth blocks.
+constexpr std::array<int64_t, 8> kSizes{1, 5, 12, 17, 33, 64, 199, 263};
+
+TEST_P(Kernels, MultipliesEveryMixOfTransposes) {
+  for (size_t i = 0; i < kSizes.size(); ++i) {
+    const int64_t rows = kSizes[i];
+    const int64_t cols = kSizes[(i + 3) % kSizes.size()];
+    const int64_t depth = kSizes[(i + 6) % kSizes.size()];
+    for (unsigned flips = 0; flips < 8; ++flips) {
+      const auto make = [&](int64_t height, int64_t width, unsigned bit) {
+        return (flips & bit) != 0 ? matrices(random({width, height})).t()
+                                  : matrices(random({height, width}));
+      };
+      expect_product(make(rows, cols, 1), make(rows, depth, 2), make(depth, cols, 4));
+    }
+  }
+}
+
+TEST_P(Kernels, ZeroBetaIgnoresWhatTheOutputHeld) {
+  const at::Tensor out = random({40, 37}).fill_(std::numeric_limits<double>::quiet_NaN());
+  expect_product(matrices(out), matrices(random({40, 300})), matrices(random({300, 37})), 0);
+}
+
+TEST_P(Kernels, AnEmptySumOnlyScalesTheOutput) {
+  expect_product(matrices(random({20, 20})), matrices(random({20, 0})), matrices(random({0, 20})));
+}
+
+TEST_P(Kernels, SymmetricProductsAreMirroredExactly) {
+  for (const int64_t size : {1, 7, 32, 70, 263, 2100}) {
+    const Unfolding x = matrices(random({2, size, size > 2000 ? 3 : 270}));
+    const at::Tensor noise = random({2, size, size});
+    const at::Tensor out = noise.add(noise.mT());
+    expect_product(matrices(size == 70 ? out.mT() : out, Structure::kSymmetric), x, x.t());
+    EXPECT_TRUE(out.equal(out.mT()));
+  }
+}
+
+TEST_P(Kernels, ATensorWeightIsALerp) {
+  const Unfolding x = matrices(random({70, 9}));
+  const at::Tensor out = at::eye(70, dtype());
+  const at::Tensor want = out.lerp(x.tensor.mm(x.tensor.t()), 0.25);
+  const at::Tensor weight = at::scalar_tensor(0.25, at::kDouble);
+  // A device's weight stays a tensor, which only the strips take.
+  const bool on_device = std::get<0>(GetParam()) == "strips";
+  backend().multiply(matrices(out, Structure::kSymmetric), x, x.t(),
+                     on_device ? Blend{.weight = weight} : Blend::lerp(weight));
+  expect_close(out, want);
+}
+
+TEST_P(Kernels, TriangularProductsAlongEachDimension) {
+  for (const int64_t size : {3, 33, 263, 530}) {
+    for (int64_t dim = 1; dim < 4; ++dim) {
+      at::DimVector shape{2, 3, 7, 3};
+      shape[dim] = size;
+      const Unfolding x{random(shape), 1, dim};
+      expect_product({random(shape), 1, dim}, upper(size), x);
+      expect_product({random(shape), 1, dim}, upper(size).t(), x);
+    }
+  }
+}
+
+TEST_P(Kernels, TheProductOfTwoTrianglesLeavesTheOtherHalfAlone) {
+  for (const int64_t size : {1, 20, 263, 530}) {
+    const Unfolding out = upper(size);
+    expect_product(out, upper(size), upper(size));
+    EXPECT_EQ(out.tensor.isnan().sum().item<int64_t>(), size * (size - 1) / 2);
+  }
+}
+
+TEST_P(Kernels, SixteenBitInputsAreWidened) {
+  if (dtype() == at::kDouble) return;
+  for (const at::ScalarType narrow : {at::kBFloat16, at::kHalf}) {
+    const Unfolding x = matrices(random({70, 45}).to(narrow));
+    expect_product(matrices(random({70, 70})), x, x.t());
+    expect_product(matrices(random({45, 45})), x.t(), x);
+  }
+}
+
+TEST_P(Kernels, SolvesAlongEachDimension) {
+  for (const int64_t size : {1, 13, 64, 530}) {
+    for (int64_t dim = 1; dim < 4; ++dim) {
+      at::DimVector shape{2, 5, 9, 4};
+      shape[dim] = size;
+      const Unfolding x{random(shape), 1, dim};
+      const Unfolding lower = upper(size).t();
+      const at::Tensor want = at::linalg_solve_triangular(written_out(lower), written_out(x), false);
+      backend().solve(x, lower);
+      expect_close(written_out(x), want);
+    }
+  }
+}
+
+TEST_P(Kernels, SquaredRowNormsAlongEachDimension) {
+  const at::Tensor tensor = random({2, 45, 30, 71});
+  for (const Unfolding& x : {Unfolding{tensor, 1, 1}, {tensor, 1, 2}, {tensor, 0, 3}, {tensor, 3, 3}}) {
+    expect_close(backend().squared_row_norms(x), written_out(x).square().sum(-1));
+  }
+}
+
+TEST_P(Kernels, DifferenceAndSumScalesEachMatrix) {
+  const at::Tensor a = random({3, 250, 250});
+  const at::Tensor b = random({3, 250, 250});
+  const at::Tensor scale = random({3, 1, 1}).abs().add(1);
+  const at::Tensor difference = a.sub(b).div(scale);
+  const at::Tensor sum = a.add(b).div(scale);
+  backend().difference_and_sum(a, b, scale);
+  expect_close(a, difference);
+  expect_close(b, sum);
+}
+
+INSTANTIATE_TEST_SUITE_P(
+    Each, Kernels,
+    testing::Combine(testing::Values("baseline", "avx2", "avx512", "wide_tiles", "strips"),
+                     testing::Values(at::kFloat, at::kDouble), testing::Values(1, 3)));
+
+}  // namespace
+}  // namespace shardopt::kernels

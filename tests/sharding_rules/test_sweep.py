@@ -1,0 +1,50 @@
+"""Seeded random shapes and placements, on real ranks, against the fp64 references."""
+
+import math
+import random
+
+import pytest
+import torch
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_leaves
+
+import shardopt
+from tests.support import placing, ranks, samples
+
+CASES = 150
+
+
+def run_case(name, mesh, seed):
+    rng = random.Random(f"{name} {mesh.shape} {seed}")
+    sizes = [1, 2, 3, 4, 5, 7, 8, 12, 13] * 3 + [0]
+    batch = rng.choices(sizes[:5], k=rng.choice([0, 0, 1, 1, 2]))
+    args = samples.sample(name, rng, batch, rng.choices(sizes, k=rng.choice([1, 2, 2, 2, 3])))
+    if name in samples.MUTATING and rng.random() < 0.5:
+        args[-1] = torch.tensor(args[-1], dtype=torch.float64)
+    wanted = samples.expected(name, args)
+    placed = samples.map_tensors(
+        lambda t: placing.place(t, mesh, placing.random_placements(rng, t.ndim, mesh.shape)), args
+    )
+    tensors = [t for t in tree_leaves(placed) if torch.is_tensor(t)]
+    described = [(tuple(t.shape), getattr(t, "placements", None)) for t in tensors]
+    try:
+        with torch.inference_mode(rng.random() < 0.2):
+            results = samples.call(shardopt.ops, name, placed)
+        if name not in samples.MUTATING:
+            any_sharded = any(isinstance(t, DTensor) for t in tensors)
+            assert all(isinstance(result, DTensor) == any_sharded for result in results)
+        samples.assert_matches(name, [placing.gather(result) for result in results], wanted)
+    except Exception as error:
+        raise AssertionError(f"seed {seed}: {described}") from error
+
+
+def sweep(name, mesh_shape, cases):
+    for seed in range(cases):
+        run_case(name, placing.mesh_of(*mesh_shape), seed)
+
+
+@pytest.mark.parametrize("mesh_shape", [(2,), (3,), (2, 2), (1, 2), (2, 1, 2)], ids=str)
+@pytest.mark.parametrize("name", samples.OPS)
+def test_any_placements_give_the_single_device_result(name, mesh_shape):
+    cases = CASES // 5 if 1 in mesh_shape else CASES
+    ranks.run(math.prod(mesh_shape), sweep, name, mesh_shape, cases)
