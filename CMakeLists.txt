@@ -7,6 +7,7 @@ set(TORCH_VERSION "" CACHE STRING "torch.__version__")
 set(TORCH_CUDA_VERSION "" CACHE STRING "torch.version.cuda; empty for a CPU-only torch")
 set(SHARDOPT_CUDA AUTO CACHE STRING "Build the CUDA back end: AUTO, ON or OFF")
 option(SHARDOPT_TESTS "Build the C++ tests" OFF)
+option(SHARDOPT_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 if(NOT EXISTS "${TORCH_ROOT}/include/torch/library.h")
   message(FATAL_ERROR "TORCH_ROOT is not a torch package. Build with `pip install .` or `make`.")
 endif()
@@ -23,6 +24,10 @@ if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-psabi>")
+if(SHARDOPT_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -O1)
+  add_link_options(-fsanitize=address,undefined)
+endif()
 include_directories(${PROJECT_SOURCE_DIR})
 
 # Torch's own CMake package is not used: it fails on a CUDA torch when there is no nvcc.
@@ -51,6 +56,7 @@ add_library(shardopt SHARED
   kernels/backend.cpp
   kernels/common/vendor_blas.cpp
   kernels/cpu/backend.cpp
+  kernels/cpu/passes.cpp
   kernels/cpu/product.cpp
   kernels/cpu/solve.cpp
   ops/arguments.cpp
@@ -65,7 +71,14 @@ add_library(shardopt SHARED
   ops/overlap.cpp
   ops/project.cpp
   ops/registration.cpp
-  ops/spectrum.cpp)
+  ops/spectrum.cpp
+  ops/steps/kron.cpp
+  ops/steps/muon.cpp
+  ops/steps/shampoo.cpp
+  ops/steps/soap.cpp
+  ops/steps/update.cpp)
+set_source_files_properties(kernels/cpu/passes.cpp PROPERTIES
+  COMPILE_OPTIONS "-O3;-ffp-contract=off;-fno-math-errno;-fno-trapping-math")
 target_link_libraries(shardopt PUBLIC torch_cpu_libraries OpenMP::OpenMP_CXX)
 target_compile_options(shardopt PRIVATE -fno-semantic-interposition)
 add_instruction_set(kBaseline 16)

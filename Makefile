@@ -16,7 +16,7 @@ build: $(BUILD)/installed
 train: build
 	python examples/train.py $(ARGS)
 
-test: build $(VENV)/test.group
+test: build $(VENV)/test.group $(VENV)/heavyball3
 	cmake -S . -B $(BUILD) -DSHARDOPT_TESTS=ON
 	cmake --build $(BUILD) --target kernel_tests
 	$(BUILD)/tests/kernels/kernel_tests --gtest_brief=1
@@ -50,6 +50,10 @@ $(VENV)/created:
 $(VENV)/%.group: pyproject.toml $(VENV)/created
 	$(VENV)/bin/pip install --quiet --group $*
 	touch $@
+
+# The tests cover two releases of HeavyBall, so the second goes in a directory of its own.
+$(VENV)/heavyball3: $(VENV)/created
+	$(VENV)/bin/pip install --quiet --no-deps --upgrade --target $@ heavyball==3.2.1
 
 $(BUILD)/installed: setup.py $(VENV)/build.group
 	SHARDOPT_BUILD_DIR=$(abspath $(BUILD)) $(VENV)/bin/pip install --no-build-isolation -e '.[examples]'

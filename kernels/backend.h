@@ -5,6 +5,7 @@
 #include <c10/util/FunctionRef.h>
 
 #include "kernels/common/ranges.h"
+#include "kernels/common/update_passes.h"
 #include "kernels/unfolding.h"
 
 namespace shardopt::kernels {
@@ -31,6 +32,13 @@ class Backend {
   // groups, and on the threads, that suit the device.
   virtual void for_each_group(int64_t count, int64_t elements,
                               c10::function_ref<void(Range)> run) const = 0;
+
+  // Calls `run` for each of `count` small problems of any shapes. On a CPU each gets one thread,
+  // even if it is alone, so that LAPACK rounds it the same way in any company.
+  virtual void for_each_small(int64_t count, c10::function_ref<void(int64_t)> run) const = 0;
+
+  // Calls the pass for each index below `count`.
+  virtual void run_pass(const UpdatePass& pass, int64_t count) const = 0;
 };
 
 // Each back end calls this as its library loads.

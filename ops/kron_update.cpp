@@ -82,11 +82,6 @@ int64_t check_inputs(const Checks& checks, at::TensorList factors, const at::Ten
   return check_kron_factors(checks, factors);
 }
 
-void kron_update_number_(at::TensorList factors, const at::Tensor& grad, const at::Tensor& probe,
-                         double lr) {
-  kron_update_(factors, grad, probe, at::scalar_tensor(lr, at::kDouble));
-}
-
 }  // namespace
 
 void kron_update_(at::TensorList factors, const at::Tensor& grad, const at::Tensor& probe,
@@ -111,6 +106,11 @@ void kron_update_(at::TensorList factors, const at::Tensor& grad, const at::Tens
   });
 }
 
+void kron_update_number_(at::TensorList factors, const at::Tensor& grad, const at::Tensor& probe,
+                         double lr) {
+  kron_update_(factors, grad, probe, at::scalar_tensor(lr, at::kDouble));
+}
+
 std::vector<at::Tensor> kron_terms(at::TensorList factors, const at::Tensor& grad,
                                    const at::Tensor& probe) {
   const int64_t batch_dims = check_inputs(Checks("kron_terms", {grad, "grad"}), factors, probe);
@@ -131,9 +131,9 @@ std::vector<at::Tensor> kron_terms(at::TensorList factors, const at::Tensor& gra
   return terms;
 }
 
-void kron_step_(at::TensorList factors, at::TensorList terms, int64_t batch_dims,
+void kron_descend_(at::TensorList factors, at::TensorList terms, int64_t batch_dims,
                 const at::Tensor& lr) {
-  TORCH_CHECK(terms.size() == factors.size(), "shardopt.kron_step_: one pair of terms per factor");
+  TORCH_CHECK(terms.size() == factors.size(), "shardopt.kron_descend_: one pair of terms per factor");
   for (size_t i = 0; i < factors.size(); ++i) {
     for_each_group(factors[i], batch_dims, [&](const Group& group) {
       const at::Tensor factor = group(factors[i]);
@@ -156,8 +156,8 @@ TORCH_LIBRARY_FRAGMENT(shardopt, library) {
 TORCH_LIBRARY_FRAGMENT(shardopt_local, library) {
   define<kron_terms>(library,
                      "kron_terms(Tensor[] factors, Tensor grad, Tensor probe) -> Tensor[]");
-  define<kron_step_>(
-      library, "kron_step_(Tensor(a!)[] factors, Tensor[] terms, int batch_dims, Tensor lr) -> ()");
+  define<kron_descend_>(
+      library, "kron_descend_(Tensor(a!)[] factors, Tensor[] terms, int batch_dims, Tensor lr) -> ()");
 }
 
 }  // namespace shardopt::ops

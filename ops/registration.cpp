@@ -10,10 +10,20 @@ namespace {
 
 // The kernels write through raw pointers, so autograd has to be told. This runs before a DTensor
 // is unwrapped, and so bumps the version of the tensor that the user holds.
-void bump_first_argument(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+void bump_written(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                          torch::jit::Stack* stack) {
-  const c10::IValue& first = (*stack)[stack->size() - op.schema().arguments().size()];
-  const auto written = first.isTensor() ? std::vector{first.toTensor()} : first.toTensorVector();
+  const auto& parameters = op.schema().arguments();
+  const auto arguments = torch::jit::last(*stack, parameters.size());
+  c10::SmallVector<at::Tensor, 4> written;
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    const c10::AliasInfo* alias = parameters[i].alias_info();
+    if (alias == nullptr || !alias->isWrite()) continue;
+    if (arguments[i].isTensor()) {
+      written.push_back(arguments[i].toTensor());
+    } else {
+      for (const c10::IValue& item : arguments[i].toListRef()) written.push_back(item.toTensor());
+    }
+  }
   for (const at::Tensor& tensor : written) {
     TORCH_CHECK(!tensor.is_inference() || c10::InferenceMode::is_enabled(), op.schema().name(),
                 ": cannot update an inference tensor outside inference mode; pass a clone");
@@ -27,17 +37,17 @@ void bump_first_argument(const c10::OperatorHandle& op, c10::DispatchKeySet keys
 
 }  // namespace
 
-std::string define_schema(torch::Library& library, const char* schema) {
+std::string define_schema(torch::Library& library, const char* schema, const std::vector<at::Tag>& tags) {
   const c10::FunctionSchema parsed = torch::schema(schema);
   const std::string name = c10::toString(parsed.operator_name());
-  library.def(schema, {at::Tag::pt2_compliant_tag});
+  library.def(schema, tags);
   const auto set = [&](c10::DispatchKey key, torch::CppFunction function) {
     library.impl(name.c_str(), torch::dispatch(key, std::move(function)));
   };
-  if (parsed.is_mutable()) {  // these return nothing, so there is nothing to differentiate
+  if (parsed.is_mutable()) {  // state is not differentiated
     set(c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough());
     set(c10::DispatchKey::ADInplaceOrView,
-        torch::CppFunction::makeFromBoxedFunction<bump_first_argument>());
+        torch::CppFunction::makeFromBoxedFunction<bump_written>());
   } else {
     set(c10::DispatchKey::Autograd, torch::autograd::autogradNotImplementedFallback());
   }

@@ -45,6 +45,6 @@ def kron_update_(factors: Sequence[Sharded], grad: Sharded, probe: Sharded, lr: 
         local = [factor.local for factor in whole]
         if any(layout.cuts[batch_dims:]):
             terms = _summed_terms(whole, grad, probe)
-            torch.ops.shardopt_local.kron_step_(local, terms, batch_dims, lr)
+            torch.ops.shardopt_local.kron_descend_(local, terms, batch_dims, lr)
         else:
             ops.kron_update_(local, grad.local, probe.local, lr)

@@ -7,7 +7,7 @@ when those chains are equal, whatever mix of Shard and strided placements spells
 
 import functools
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -22,6 +22,15 @@ def _chunk(span: range, count: int, index: int) -> range:
     """As torch.chunk cuts: equal pieces, then a short one, then empty ones."""
     step = -(-len(span) // count)
     return span[index * step : (index + 1) * step]
+
+
+def _pick(spans: Sequence[range], positions: range) -> Iterator[range]:
+    """The parts of `spans` at some positions of their concatenation."""
+    passed = 0
+    for span in spans:
+        if part := span[max(0, positions.start - passed) : max(0, positions.stop - passed)]:
+            yield part
+        passed += len(span)
 
 
 class Cut(NamedTuple):
@@ -87,7 +96,9 @@ class Layout(NamedTuple):
         """The nearest layout whose leading dimensions are cut as `batch`."""
         taken = mesh_dims_of(batch)
         rest = tuple(until_taken(chain, taken) for chain in self.cuts[len(batch) :])
-        return Layout(batch + rest).with_partial({m: op for m, op in self.partial if m not in taken})
+        return Layout(batch + rest).with_partial(
+            {m: op for m, op in self.partial if m not in taken}
+        )
 
     def keeping(self, batch: tuple[Chain, ...]) -> "Layout":
         """This layout, plus the cuts of `batch` that it has room for: they need no gathering."""
@@ -97,11 +108,17 @@ class Layout(NamedTuple):
                 layout = layout.with_cuts(dim, chain)
         return layout
 
+    def spans(self, shape: Sequence[int], coordinate: Sequence[int]) -> list[list[range]]:
+        """For each dimension, the indices that one rank holds, in the order that it holds them."""
+        held = [[range(size)] for size in shape]
+        for dim, chain in enumerate(self.cuts):
+            for cut in chain:
+                picked = cut.spans(sum(map(len, held[dim])), coordinate[cut.mesh_dim])
+                held[dim] = [part for span in picked for part in _pick(held[dim], span)]
+        return held
+
     def local_shape(self, shape: Sequence[int], coordinate: Sequence[int]) -> list[int]:
-        return [
-            functools.reduce(lambda n, cut: cut.size(n, coordinate[cut.mesh_dim]), chain, size)
-            for size, chain in zip(shape, self.cuts, strict=True)
-        ]
+        return [sum(map(len, spans)) for spans in self.spans(shape, coordinate)]
 
 
 def common_batch(layouts: Sequence[Layout], batch_dims: int) -> tuple[Chain, ...]:

@@ -7,7 +7,7 @@ from shardopt.sharding_rules.sharded import Sharded
 
 
 def matrix_layout(matrix: Layout, x: Layout, dim: int) -> Layout:
-    """The matrix keeps the cuts that lie on mesh dimensions which `x` uses for nothing but `dim`."""
+    """The matrix keeps its cuts on the mesh dimensions that `x` uses for nothing but `dim`."""
     taken = x.with_cuts(dim, ()).mesh_dims
     batch = x.cuts[: len(matrix.cuts) - 2]
     return Layout(batch + tuple(until_taken(chain, taken) for chain in matrix.cuts[-2:]))

@@ -41,7 +41,9 @@ class Sharded(NamedTuple):
     def transposed(self) -> "Sharded":
         *batch, rows, cols = self.layout.cuts
         shape = (*self.shape[:-2], self.shape[-1], self.shape[-2])
-        return Sharded(self.local.mT, shape, Layout((*batch, cols, rows), self.layout.partial), self.mesh)
+        return Sharded(
+            self.local.mT, shape, Layout((*batch, cols, rows), self.layout.partial), self.mesh
+        )
 
     def to(self, layout: Layout) -> "Sharded":
         local, now = self.local, self.layout

@@ -5,6 +5,7 @@
 #include <ATen/ops/zeros.h>
 
 #include "kernels/common/vendor_blas.h"
+#include "kernels/cpu/passes.h"
 #include "kernels/cpu/product.h"
 #include "kernels/cpu/solve.h"
 #include "kernels/cpu/threads.h"
@@ -141,6 +142,16 @@ class CpuBackend final : public Backend {
     const Range all{0, count};
     const int64_t size = std::clamp<int64_t>(kGroupElements / elements, 1, all.pieces(threads));
     run_tasks(all.pieces(size), threads, [&](int64_t index) { run(all.piece(index, size)); });
+  }
+
+  void for_each_small(int64_t count, c10::function_ref<void(int64_t)> run) const override {
+    run_tasks(std::max<int64_t>(count, 2), at::get_num_threads(), [&](int64_t index) {
+      if (index < count) run(index);
+    });
+  }
+
+  void run_pass(const UpdatePass& pass, int64_t count) const override {
+    if (count > 0) for_each_span(1, count, 1, [&](int64_t, Range span) { run_span(pass, span); });
   }
 
  private:

@@ -48,6 +48,14 @@ class CudaBackend final : public Backend {
                       c10::function_ref<void(Range)> run) const override {
     run({0, count});
   }
+
+  void for_each_small(int64_t count, c10::function_ref<void(int64_t)> run) const override {
+    for (int64_t index = 0; index < count; ++index) run(index);
+  }
+
+  void run_pass(const UpdatePass& pass, int64_t count) const override {
+    C10_CUDA_CHECK(cuda::run_pass(pass, count, c10::cuda::getCurrentCUDAStream()));
+  }
 };
 
 const CudaBackend kBackend;

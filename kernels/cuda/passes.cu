@@ -34,18 +34,33 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-template <class T>
-__global__ void __launch_bounds__(kThreads)
-    difference_and_sum_kernel(T* __restrict__ a, T* __restrict__ b, const T* __restrict__ scales,
-                              int64_t count, int64_t size) {
+template <class Pass>
+__global__ void __launch_bounds__(kThreads) elementwise_kernel(const Pass pass, int64_t count) {
   const int64_t stride = int64_t{gridDim.x} * kThreads;
-  for (int64_t i = (int64_t{blockIdx.x} * kThreads) + threadIdx.x; i < count; i += stride) {
+  for (int64_t i = (int64_t{blockIdx.x} * kThreads) + threadIdx.x; i < count; i += stride) pass(i);
+}
+
+template <class T>
+struct DifferenceAndSumPass {
+  T* a;
+  T* b;
+  const T* scales;
+  int64_t size;
+
+  __device__ void operator()(int64_t i) const {
     kernels::difference_and_sum(a[i], b[i], scales[i / size]);
   }
-}
+};
 
 unsigned grid_for(int64_t blocks) {
   return static_cast<unsigned>(std::clamp<int64_t>(blocks, 1, kMaxBlocks));
+}
+
+template <class Pass>
+cudaError_t launch(const Pass& pass, int64_t count, cudaStream_t stream) {
+  const unsigned grid = grid_for(Range{0, count}.pieces(kThreads));
+  elementwise_kernel<<<grid, kThreads, 0, stream>>>(pass, count);
+  return cudaGetLastError();
 }
 
 }  // namespace
@@ -62,9 +77,11 @@ cudaError_t blend_strip(const StripBlend<T>& pass, cudaStream_t stream) {
 template <class T>
 cudaError_t difference_and_sum(T* a, T* b, const T* scales, int64_t count, int64_t size,
                                cudaStream_t stream) {
-  const unsigned grid = grid_for(Range{0, count}.pieces(kThreads));
-  difference_and_sum_kernel<<<grid, kThreads, 0, stream>>>(a, b, scales, count, size);
-  return cudaGetLastError();
+  return launch(DifferenceAndSumPass<T>{a, b, scales, size}, count, stream);
+}
+
+cudaError_t run_pass(const UpdatePass& pass, int64_t count, cudaStream_t stream) {
+  return std::visit([&](const auto& chosen) { return launch(chosen, count, stream); }, pass);
 }
 
 template cudaError_t blend_strip(const StripBlend<float>&, cudaStream_t);

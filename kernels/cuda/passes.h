@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include "kernels/common/strip_blend.h"
+#include "kernels/common/update_passes.h"
 
 namespace shardopt::kernels::cuda {
 
@@ -14,5 +15,7 @@ cudaError_t blend_strip(const StripBlend<T>& pass, cudaStream_t stream);
 template <class T>
 cudaError_t difference_and_sum(T* a, T* b, const T* scales, int64_t count, int64_t size,
                                cudaStream_t stream);
+
+cudaError_t run_pass(const UpdatePass& pass, int64_t count, cudaStream_t stream);
 
 }  // namespace shardopt::kernels::cuda

@@ -1,13 +1,15 @@
-"""Fused matrix-optimizer ops for PyTorch, with DTensor sharding rules.
+"""Matrix optimizers for sharded PyTorch models, and the fused ops that they are made of.
 
 Importing the package registers `torch.ops.shardopt`.
 """
 
 import importlib
 
-from shardopt import ops, reference
+from shardopt import ops, optim, reference
+from shardopt.distributed.clipping import clip_grad_norm_
 from shardopt.integrations import Patch, patch
+from shardopt.optim._distribute import distribute
 
 importlib.import_module("shardopt.sharding_rules.register")
 
-__all__ = ["Patch", "ops", "patch", "reference"]
+__all__ = ["Patch", "clip_grad_norm_", "distribute", "ops", "optim", "patch", "reference"]

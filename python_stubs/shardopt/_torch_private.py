@@ -1,19 +1,32 @@
 """Every private PyTorch name that shardopt uses, so that a new release is checked in one place."""
 
-from collections.abc import Sequence
+import traceback
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import is_fake
+from torch.distributed import ProcessGroup
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as untraced
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves
 
-__all__ = ["OpOverload", "StridedShard", "is_fake", "tree_map_only", "untraced"]
+__all__ = [
+    "OpOverload",
+    "StridedShard",
+    "TorchDispatchMode",
+    "checkpoint_wrapper",
+    "is_fake",
+    "tree_leaves",
+    "untraced",
+]
 
 # The traceable collectives. Their Python wrappers are renamed between releases; the ops are not.
 collectives = torch.ops._c10d_functional
@@ -42,5 +55,62 @@ def make_dtensor(
     return DTensor(local, DTensorSpec(mesh, tuple(placements), meta), requires_grad=False)
 
 
+def state_dict_hooks(optimizer: torch.optim.Optimizer, kind: str) -> list[Any]:
+    """`kind` is state_dict_pre, state_dict_post, load_state_dict_pre or load_state_dict_post."""
+    return list(getattr(optimizer, f"_optimizer_{kind}_hooks").values())
+
+
+def clear_state_dict_hooks(optimizer: torch.optim.Optimizer) -> None:
+    for name, hooks in vars(optimizer).items():
+        if name.startswith("_optimizer_") and "state_dict" in name:
+            hooks.clear()
+
+
 def is_fsdp1_parameter(parameter: Tensor) -> bool:
     return getattr(parameter, "_fsdp_flattened", False) or hasattr(parameter, "_is_flat_param")
+
+
+def called_by_fsdp1_checkpointing() -> bool:
+    callers = ("torch.distributed.fsdp", "torch.distributed.checkpoint.state_dict.")
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(f"{module}.".startswith(callers) for module in modules)
+
+
+class FlatMember(NamedTuple):
+    """One of the original parameters inside an FSDP1 flat parameter."""
+
+    param: Tensor  # what the optimizer is given: the original, or else the flat parameter
+    module: nn.Module
+    attribute: str
+    shape: tuple[int, ...]  # before FSDP; under tensor parallelism, the local shard's
+    held: range  # this rank's entries of it, flattened
+    offset: int  # where those start in `param`
+    spec: DTensorSpec | None  # its tensor parallelism
+    groups: tuple[ProcessGroup, ...]  # that FSDP spreads it over
+    shards: int
+    device: torch.device
+
+
+def fsdp1_members(model: nn.Module) -> Iterator[FlatMember]:
+    for wrapper in model.modules():
+        handle = vars(wrapper).get("_handle")
+        flat = getattr(handle, "flat_param", None)
+        if handle is None or flat is None:
+            continue
+        replicas = getattr(wrapper, "_inter_node_pg", None)
+        groups = (handle.process_group, *([replicas] if replicas else []))
+        for index, info in enumerate(flat._param_infos):
+            shard = flat._shard_param_infos[index]
+            first = shard.intra_param_start_idx or 0
+            yield FlatMember(
+                param=flat if flat._params is None else flat._params[index],
+                module=info.module,
+                attribute=info.param_name,
+                shape=tuple(flat._shapes[index]),
+                held=range(first, first + (shard.numel_in_shard or 0)),
+                offset=(shard.offset_in_shard or 0) if flat._params is None else 0,
+                spec=flat._param_extensions[index],
+                groups=groups,
+                shards=handle.world_size if handle.uses_sharded_strategy else 1,
+                device=handle.device,
+            )

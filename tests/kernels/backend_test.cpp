@@ -52,6 +52,12 @@ class StripsOnHost final : public Backend {
                       c10::function_ref<void(Range)> run) const override {
     run({0, count});
   }
+  void for_each_small(int64_t /*count*/, c10::function_ref<void(int64_t)> /*run*/) const override {
+    FAIL() << "not part of the tiling";
+  }
+  void run_pass(const UpdatePass& /*pass*/, int64_t /*count*/) const override {
+    FAIL() << "not part of the tiling";
+  }
 };
 
 std::unique_ptr<Backend> backend_named(const std::string& name) {

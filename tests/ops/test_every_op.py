@@ -82,7 +82,9 @@ def test_takes_any_strides(name, dtype, device):
 def test_agrees_across_blocks_and_threads(name, batch, sizes, device):
     rng = random.Random(name)
     for _ in range(3):
-        check(name, samples.cast(name, samples.sample(name, rng, batch, sizes), torch.double, device))
+        check(
+            name, samples.cast(name, samples.sample(name, rng, batch, sizes), torch.double, device)
+        )
 
 
 @pytest.mark.parametrize("name", OPS)

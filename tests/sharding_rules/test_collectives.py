@@ -7,6 +7,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from torch.utils._pytree import tree_map
 
 import shardopt
+from shardopt.check.collectives import Collectives
 from tests.support import placing, ranks, samples
 
 R, P, S0, S1 = Replicate(), Partial(), Shard(0), Shard(1)
@@ -75,11 +76,26 @@ TABLE = [
     ("kron_precondition", [grad(S0), [triangle(), triangle(**RIGHT)]], [REDUCE], [S0]),
     ("kron_precondition", [grad(S0), [triangle(S0), diagonal(**RIGHT)]], [GATHER, SCATTER], [S0]),
     ("kron_precondition", [grad(R), [triangle(S0), diagonal(**RIGHT)]], [REDUCE], [R]),
-    ("kron_update_", [[triangle(S0, **STACKED)], grad(S0, **STACKED), grad(**STACKED), 0.1], [], [S0]),
+    (
+        "kron_update_",
+        [[triangle(S0, **STACKED)], grad(S0, **STACKED), grad(**STACKED), 0.1],
+        [],
+        [S0],
+    ),
     ("kron_update_", [[triangle(R), triangle(**RIGHT)], grad(S0), grad(), 0.1], [GATHER], [R]),
-    ("kron_update_", [[triangle(R), triangle(**RIGHT)], grad(S0), grad(S0), 0.1], [GATHER] * 2, [R]),
+    (
+        "kron_update_",
+        [[triangle(R), triangle(**RIGHT)], grad(S0), grad(S0), 0.1],
+        [GATHER] * 2,
+        [R],
+    ),
     ("kron_update_", [[triangle(S0), triangle(**RIGHT)], grad(), grad(), 0.1], [GATHER], [S0]),
-    ("kron_update_", [[diagonal(R), triangle(**RIGHT)], grad(S0), grad(S0), 0.1], [GATHER, REDUCE], [R]),
+    (
+        "kron_update_",
+        [[diagonal(R), triangle(**RIGHT)], grad(S0), grad(S0), 0.1],
+        [GATHER, REDUCE],
+        [R],
+    ),
     ("eigenbasis", [factor(S0, **STACKED), basis(S0, **STACKED)], [], [S0]),
     ("eigenbasis", [factor(S0)], [GATHER], [S0]),
     ("eigenbasis", [factor(S0), basis()], [GATHER], [S0]),
@@ -93,7 +109,7 @@ TABLE = [
     ("newton_schulz", [grad(S1, shape=(5, 6))], [GATHER], [S1]),
     ("newton_schulz", [grad(S1)], [REDUCE] * 3, [S1]),
     ("newton_schulz", [grad(P)], [REDUCE], [R]),
-]  # fmt: skip
+]
 
 
 def run_row(index):
@@ -106,7 +122,7 @@ def run_row(index):
         recipe,
         args,
     )
-    with placing.Collectives() as seen:
+    with Collectives() as seen:
         results = samples.call(shardopt.ops, name, placed)
     assert seen.names == collectives
     assert list(results[0].placements) == placements

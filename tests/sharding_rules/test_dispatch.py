@@ -10,8 +10,9 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import shardopt
 from shardopt import ops
+from shardopt.check.collectives import Collectives
 from tests.support import ranks, samples
-from tests.support.placing import Collectives, gather, mesh_of, place
+from tests.support.placing import gather, mesh_of, place
 
 
 def refusals():

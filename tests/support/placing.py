@@ -7,7 +7,6 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
-from torch.utils._python_dispatch import TorchDispatchMode
 
 
 @functools.cache
@@ -96,19 +95,3 @@ def random_placements(rng, ndim, mesh_shape):
     if sum(isinstance(p, Partial) and p.reduce_op in ("max", "min") for p in placements) > 1:
         placements[0] = Replicate()
     return placements
-
-
-class Collectives(TorchDispatchMode):
-    """Records the name of each collective."""
-
-    def __init__(self):
-        super().__init__()
-        self.names = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if DTensor in types:
-            return NotImplemented
-        name = func.overloadpacket.__name__
-        if func.namespace in ("_c10d_functional", "c10d") and not name.startswith(("wait", "_wrap")):
-            self.names.append(name)
-        return func(*args, **(kwargs or {}))

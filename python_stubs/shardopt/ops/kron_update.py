@@ -4,7 +4,9 @@ import torch
 from torch import Tensor
 
 
-def kron_update_(factors: Sequence[Tensor], grad: Tensor, probe: Tensor, lr: Tensor | float) -> None:
+def kron_update_(
+    factors: Sequence[Tensor], grad: Tensor, probe: Tensor, lr: Tensor | float
+) -> None:
     """PSGD's whitening update of one factor for each of the last dimensions of `grad`.
 
     A factor is upper-triangular, (*batch, d, d), or diagonal, (*batch, d). `probe` is standard

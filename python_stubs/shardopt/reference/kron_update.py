@@ -16,7 +16,9 @@ def _norm_lower_bound(symmetric: Tensor) -> Tensor:
     return bound
 
 
-def kron_update_(factors: Sequence[Tensor], grad: Tensor, probe: Tensor, lr: Tensor | float) -> None:
+def kron_update_(
+    factors: Sequence[Tensor], grad: Tensor, probe: Tensor, lr: Tensor | float
+) -> None:
     if grad.numel() == 0:
         return
     batch_dims = grad.ndim - len(factors)

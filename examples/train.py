@@ -1,0 +1,364 @@
+"""Trains a small byte-level transformer on real text, with a matrix optimizer and with AdamW.
+
+Starts its own ranks: one for each GPU on NCCL, or two on gloo. It also runs under torchrun.
+"""
+
+import argparse
+import functools
+import importlib.util
+import json
+import math
+import os
+import shutil
+import sys
+import tempfile
+import time
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import Tensor, nn
+from torch.distributed import fsdp
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn import functional
+from torch.optim import Optimizer
+
+import shardopt
+
+WIDTH, HEADS, CONTEXT, BATCH = 96, 4, 64, 32
+VALIDATION_BATCHES = 8
+MAX_TEXT_BYTES = 2**30
+ADAMW_RATES = (3e-3, 1e-2, 3e-2)
+RATES = {
+    "heavyball-soap": 1e-2,
+    "heavyball-kron": 3e-3,
+    "soap": 1e-2,
+    "shampoo": 1e-2,
+    "kron": 5e-3,
+    "muon": 1e-2,
+}
+LAYOUTS = ("fsdp2", "hsdp", "tp", "fsdp2-tp", "fsdp1", "ddp")
+
+
+class Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.head_size = width // HEADS
+        self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.query, self.key, self.value, self.out = (
+            nn.Linear(width, width, bias=False) for _ in range(4)
+        )
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        normed = self.attention_norm(x)
+        query, key, value = (
+            layer(normed).unflatten(-1, (-1, self.head_size)).transpose(1, 2)
+            for layer in (self.query, self.key, self.value)
+        )
+        mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        x = x + self.out(mixed.transpose(1, 2).flatten(2))
+        result: Tensor = x + self.down(functional.gelu(self.up(self.mlp_norm(x))))
+        return result
+
+
+class Transformer(nn.Module):
+    def __init__(self, width: int = WIDTH, depth: int = 2) -> None:
+        super().__init__()
+        self.tokens, self.positions = nn.Embedding(256, width), nn.Embedding(CONTEXT, width)
+        self.blocks = nn.Sequential(*(Block(width) for _ in range(depth)))
+        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, 256, bias=False)
+
+    def forward(self, windows: Tensor) -> Tensor:
+        """The mean loss of predicting each byte of the windows from those before it."""
+        inputs, targets = windows[:, :-1], windows[:, 1:]
+        x = self.tokens(inputs) + self.positions(
+            torch.arange(inputs.shape[1], device=inputs.device)
+        )
+        logits = self.head(self.norm(self.blocks(x)))
+        return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+
+def split_blocks(model: Transformer, mesh: DeviceMesh) -> None:
+    for block in model.blocks:
+        columns = {name: ColwiseParallel() for name in ("query", "key", "value", "up")}
+        parallelize_module(
+            block, mesh, {**columns, "out": RowwiseParallel(), "down": RowwiseParallel()}
+        )
+
+
+@functools.cache
+def mesh_for(layout: str, device_type: str) -> DeviceMesh:
+    ranks = dist.get_world_size()
+    copies = 2 if layout == "hsdp" else 1
+    tp = {"tp": ranks, "fsdp2-tp": 2}.get(layout, 1)
+    shape = (copies, ranks // copies // tp, tp)
+    return init_device_mesh(device_type, shape, mesh_dim_names=("copies", "dp", "tp"))
+
+
+def parallelize(model: Transformer, layout: str, device: torch.device) -> nn.Module:
+    mesh = mesh_for(layout, device.type)
+    if layout in ("tp", "fsdp2-tp"):
+        split_blocks(model, mesh["tp"])
+    if layout == "ddp":
+        return nn.parallel.DistributedDataParallel(model)
+    if layout == "fsdp1":
+        policy = ModuleWrapPolicy([Block])
+        return fsdp.FullyShardedDataParallel(
+            model, auto_wrap_policy=policy, use_orig_params=True, device_id=device
+        )
+    for module in () if layout == "tp" else (*model.blocks, model):
+        fsdp.fully_shard(module, mesh=mesh["copies", "dp"] if layout == "hsdp" else mesh["dp"])
+    return model
+
+
+def make_optimizer(name: str, lr: float, model: nn.Module, options: argparse.Namespace) -> Any:
+    if name == "adamw":
+        return torch.optim.AdamW(
+            model.parameters(), lr, (0.9, 0.95), weight_decay=0.1, foreach=False
+        )
+    # The sharding is read from the parameters, except where they do not show it.
+    extras: Any = {"fsdp1": {"model": model}, "ddp": {"group": dist.group.WORLD}}.get(
+        options.layout, {}
+    )
+    if name.startswith("heavyball"):
+        import heavyball
+
+        if options.patch:
+            shardopt.patch(heavyball)
+        else:
+            extras = {}
+        if name == "heavyball-kron":
+            return heavyball.ForeachPSGDKron(model.parameters(), lr=lr, **extras)
+        return heavyball.PrecondSchedulePaLMForeachSOAP(
+            model.parameters(), lr=lr, betas=(0.9, 0.95), weight_decay=0.1, foreach=True, **extras
+        )
+    if name == "muon":
+        extras["adjust_lr_fn"] = "match_rms_adamw"  # so that one rate suits it and AdamW
+    classes = {cls.lower(): getattr(shardopt.optim, cls) for cls in shardopt.optim.__all__}
+    return classes[name](model, lr=lr, weight_decay=0.1, **extras)
+
+
+def read_text(path: Path | None) -> bytes:
+    if path is None:
+        return "\n".join(topics.values()).encode()
+    if path.stat().st_size > MAX_TEXT_BYTES:
+        raise ValueError("it is over 1 GiB; use a part of it")
+    try:
+        text = path.read_text(encoding="utf-8-sig").encode()
+    except UnicodeDecodeError as error:
+        raise ValueError(f"byte {error.start} is not UTF-8; save it as UTF-8") from None
+    if b"\0" in text:
+        raise ValueError("it holds NUL bytes, so it is binary or UTF-16; save it as UTF-8")
+    if len(text) < 20 * CONTEXT:
+        raise ValueError(f"it has {len(text)} bytes, and at least {20 * CONTEXT} are needed")
+    return text
+
+
+class Data:
+    """Batches follow from the step alone, so any number of ranks sees the same ones."""
+
+    def __init__(self, text: bytes, tp_size: int, device: torch.device) -> None:
+        everything = torch.frombuffer(bytearray(text), dtype=torch.uint8)
+        self.train, self.validation = everything.tensor_split([len(text) * 9 // 10])
+        self.part, self.parts = dist.get_rank() // tp_size, dist.get_world_size() // tp_size
+        self.device = device
+
+    def loss(self, model: nn.Module, text: Tensor, seed: int) -> Tensor:
+        """Its mean over the ranks is the whole batch's loss, even if their shares differ."""
+        generator = torch.Generator().manual_seed(seed)
+        starts = torch.randint(len(text) - CONTEXT, (BATCH, 1), generator=generator)
+        own = starts.tensor_split(self.parts)[self.part]
+        loss: Tensor = model(text[own + torch.arange(CONTEXT + 1)].to(self.device, torch.int64))
+        return loss * (len(own) * self.parts / BATCH)
+
+    @torch.no_grad()
+    def validation_loss(self, model: nn.Module) -> float:
+        losses = [self.loss(model, self.validation, seed) for seed in range(VALIDATION_BATCHES)]
+        total = torch.stack(losses).mean()
+        dist.all_reduce(total)
+        return total.item() / dist.get_world_size()
+
+
+class Run(NamedTuple):
+    label: str
+    curve: list[list[float]]  # step, validation loss, and seconds in the optimizer so far
+
+
+class Checkpoints:
+    """One directory for each save. It counts once `.metadata`, which is written last, is there."""
+
+    def __init__(self, directory: Path, model: nn.Module, optimizer: Any) -> None:
+        self.directory, self.model, self.optimizer = directory, model, optimizer
+
+    def _state(self, run: Run) -> dict[str, Any]:
+        return {
+            "model": get_model_state_dict(self.model),
+            "optimizer": self.optimizer.named_state_dict(),
+            "curve": json.dumps(run.curve),
+        }
+
+    def resume(self, run: Run) -> None:
+        if saves := sorted(self.directory.glob("step-*/.metadata")):
+            state = self._state(run)
+            dcp.load(state, checkpoint_id=saves[-1].parent)  # type: ignore[attr-defined]
+            self.optimizer.load_state_dict(state["optimizer"])
+            set_model_state_dict(self.model, state["model"])
+            run.curve[:] = json.loads(state["curve"])
+            say(f"{run.label}: resumed from {saves[-1].parent}")
+
+    def save(self, run: Run) -> None:
+        target = self.directory / f"step-{int(run.curve[-1][0]):09d}"
+        dcp.save(self._state(run), checkpoint_id=target)  # type: ignore[attr-defined]
+        if dist.get_rank() == 0:
+            for earlier in sorted(self.directory.glob("step-" + "[0-9]" * 9)):
+                if earlier < target:
+                    shutil.rmtree(earlier)
+
+
+def say(message: str) -> None:
+    if dist.get_rank() == 0:
+        print(message, flush=True)
+
+
+def timed_step(optimizer: Optimizer, device: torch.device) -> float:
+    module = torch.get_device_module(device)
+    module.synchronize()
+    start = time.perf_counter()
+    optimizer.step()
+    module.synchronize()
+    return time.perf_counter() - start
+
+
+def train(name: str, lr: float, data: Data, options: argparse.Namespace) -> Run:
+    torch.manual_seed(0)
+    model = parallelize(Transformer().to(data.device), options.layout, data.device)
+    optimizer = make_optimizer(name, lr, model, options)
+    run = Run(f"{name} (lr {lr:g})", [])
+    checkpoints = None
+    if options.checkpoint and name != "adamw":
+        checkpoints = Checkpoints(options.checkpoint / name, model, optimizer)
+        checkpoints.resume(run)
+    done, _, seconds = run.curve[-1] if run.curve else (0, 0, 0.0)
+    first = int(done)
+
+    def warm_up_then_decay(since_start: int) -> float:
+        step = first + since_start
+        return min(1, (step + 1) / 10) * (0.55 + 0.45 * math.cos(math.pi * step / options.steps))
+
+    for group in optimizer.param_groups:
+        group["initial_lr"] = lr
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, warm_up_then_decay)
+    for step in range(first + 1, options.steps + 1):
+        data.loss(model, data.train, VALIDATION_BATCHES + step).backward()
+        seconds += timed_step(optimizer, data.device)
+        scheduler.step()
+        model.zero_grad()
+        if step % options.every == 0 or step == options.steps:
+            loss = data.validation_loss(model)
+            run.curve.append([step, loss, seconds])
+            if checkpoints:
+                checkpoints.save(run)
+            say(f"{run.label}: step {step}/{options.steps}, validation loss {loss:.4f}")
+    return run
+
+
+def report(runs: list[Run], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    print(f"\n{'optimizer':28}{'validation loss':>16}{'optimizer time':>20}")
+    for run in runs:
+        steps, loss, seconds = run.curve[-1]
+        print(f"{run.label:28}{loss:16.4f}{1000 * seconds / steps:12.1f} ms/step")
+    figure = Figure(figsize=(6.4, 4), layout="constrained")
+    axes = figure.subplots()
+    best_adamw = sorted(runs[1:], key=lambda run: run.curve[-1][1])[:1]
+    for run in (runs[0], *best_adamw):
+        axes.plot(*list(zip(*run.curve, strict=True))[:2], marker="o", label=run.label)
+    axes.set(xlabel="step", ylabel="validation loss (nats per byte)")
+    axes.legend()
+    figure.savefig(path, dpi=120)
+    print(f"\nSaved the curves to {path}")
+
+
+def run_rank(local_rank: int, options: argparse.Namespace, store: str | None) -> None:
+    on_gpus = torch.cuda.device_count() >= options.ranks
+    device = torch.device("cuda", local_rank) if on_gpus else torch.device("cpu")
+    if on_gpus:
+        torch.cuda.set_device(device)
+    torch.set_num_threads(max(1, torch.get_num_threads() // options.ranks))
+    started_here: Any = {"rank": local_rank, "world_size": options.ranks} if store else {}
+    dist.init_process_group("nccl" if on_gpus else "gloo", store, **started_here)
+    say(f"{options.layout} on {dist.get_world_size()} {dist.get_backend()} ranks")
+
+    data = Data(read_text(options.text), mesh_for(options.layout, device.type)["tp"].size(), device)
+    runs = [train(options.optimizer, options.lr or RATES[options.optimizer], data, options)]
+    runs += [train("adamw", lr, data, options) for lr in options.adamw_lr]
+    if dist.get_rank() == 0:
+        report(runs, options.plot)
+    dist.destroy_process_group()
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--optimizer", choices=RATES, default="heavyball-soap")
+    add("--layout", choices=LAYOUTS, default="fsdp2")
+    add("--ranks", type=positive, help="default: the number of GPUs, or else 2")
+    add("--text", type=Path, metavar="FILE", help="UTF-8; default: Python's own documentation")
+    add("--steps", type=positive, default=200)
+    add("--every", type=positive, default=20, help="steps between validations and checkpoints")
+    add("--lr", type=float)
+    add("--adamw-lr", type=float, nargs="*", default=ADAMW_RATES, help="the rates to compare with")
+    add("--no-patch", dest="patch", action="store_false", help="show HeavyBall's original error")
+    add("--checkpoint", type=Path, metavar="DIR", help="save here, and resume from here")
+    add("--plot", type=Path, default=Path("loss.png"), metavar="FILE")
+    options = parser.parse_args()
+
+    uses_heavyball = options.optimizer.startswith("heavyball")
+    if not all(map(importlib.util.find_spec, ["matplotlib", *["heavyball"] * uses_heavyball])):
+        parser.error("first run: pip install heavyball==0.18.7 matplotlib")
+    if not options.patch and (options.checkpoint or not uses_heavyball):
+        parser.error("--no-patch is for the heavyball optimizers, without --checkpoint")
+    default_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", torch.cuda.device_count() or 2))
+    options.ranks = options.ranks or default_ranks
+    if options.layout in ("hsdp", "fsdp2-tp") and options.ranks % 2:
+        parser.error(f"--layout {options.layout} needs an even number of ranks")
+    if options.layout == "tp" and HEADS % options.ranks:
+        parser.error(f"--layout tp needs a number of ranks that divides the {HEADS} heads")
+    if int(os.environ.get("WORLD_SIZE", options.ranks)) > BATCH:
+        parser.error(f"a batch of {BATCH} is too small for more than {BATCH} ranks")
+    if not options.plot.parent.is_dir():
+        parser.error(f"--plot {options.plot}: there is no directory {options.plot.parent}")
+    try:
+        read_text(options.text)
+    except (OSError, ValueError) as error:
+        parser.error(f"--text {options.text}: {error}")
+    return options
+
+
+def main() -> None:
+    options = parse_options()
+    if "LOCAL_RANK" in os.environ:
+        run_rank(int(os.environ["LOCAL_RANK"]), options, None)
+        return
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    with tempfile.TemporaryDirectory() as directory:
+        arguments = (options, f"file://{directory}/store")
+        torch.multiprocessing.spawn(run_rank, arguments, options.ranks)  # type: ignore[attr-defined]
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""`python -m shardopt check`: runs an optimizer under each layout, on local CPU ranks."""

@@ -1,0 +1,25 @@
+from typing import Any
+
+from torch.distributed.tensor import DTensor
+
+from shardopt._torch_private import OpOverload, TorchDispatchMode
+
+
+class Collectives(TorchDispatchMode):
+    """Records the name of each collective."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: list[str] = []
+
+    def __torch_dispatch__(
+        self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if DTensor in types:  # let it turn into local ops and collectives, which come back here
+            return NotImplemented
+        name = func.overloadpacket.__name__
+        if func.namespace in ("_c10d_functional", "c10d") and not name.startswith(
+            ("wait", "_wrap")
+        ):
+            self.names.append(name)
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,110 @@
+"""Real gloo ranks on this machine that run functions on request."""
+
+import contextlib
+import datetime
+import multiprocessing
+import os
+import pickle
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection, wait
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+PATIENCE_SECONDS = 600
+
+
+class Reply(NamedTuple):
+    rank: int
+    succeeded: bool
+    value: Any  # the result, or else a traceback
+
+
+class RankError(RuntimeError):
+    pass
+
+
+def _serve(rank: int, size: int, store: str, connection: Connection, timeout: float) -> None:
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    torch.set_num_threads(1)
+    patience = datetime.timedelta(seconds=timeout)
+    dist.init_process_group("gloo", f"file://{store}", patience, size, rank)
+    while True:
+        function, args, kwargs = pickle.loads(connection.recv_bytes())
+        try:
+            reply = Reply(rank, True, function(*args, **kwargs))
+        except BaseException:
+            reply = Reply(rank, False, traceback.format_exc())
+        # Plain pickle: multiprocessing's own would pass tensors as shared memory.
+        connection.send_bytes(pickle.dumps(reply))
+
+
+class Pool:
+    """`timeout` is the process group's."""
+
+    def __init__(self, size: int, timeout: float = 120) -> None:
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["shardopt", "torch._dynamo", "torch.distributed.fsdp"])
+        self.directory = tempfile.TemporaryDirectory()
+        self.connections, self.processes = [], []
+        for rank in range(size):
+            ours, theirs = context.Pipe()
+            args = (rank, size, f"{self.directory.name}/store", theirs, timeout)
+            self.processes.append(context.Process(target=_serve, args=args, daemon=True))
+            self.processes[-1].start()
+            self.connections.append(ours)
+            theirs.close()
+
+    def replies(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[Reply]:
+        """Each rank's, as it finishes."""
+        for connection in self.connections:
+            connection.send_bytes(pickle.dumps((function, args, kwargs)))
+        waiting = dict(enumerate(self.connections))
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while waiting:
+            ready = wait(list(waiting.values()), max(0, deadline - time.monotonic()))
+            if not ready:
+                raise RankError(f"ranks {list(waiting)} hang")
+            for rank in [rank for rank, connection in waiting.items() if connection in ready]:
+                reply = Reply(rank, False, "the process died")
+                with contextlib.suppress(EOFError):
+                    reply = pickle.loads(waiting.pop(rank).recv_bytes())
+                yield reply
+
+    def close(self) -> None:
+        for process in self.processes:
+            process.kill()
+            process.join()
+        self.directory.cleanup()
+
+
+class Pools:
+    """One pool of each size, started when it is first needed and again after a failure."""
+
+    def __init__(self) -> None:
+        self._pools: dict[int, Pool] = {}
+
+    def run(self, size: int, function: Callable[..., T], *args: Any, **kwargs: Any) -> list[T]:
+        """What the function returned on each rank."""
+        if size not in self._pools:
+            self._pools[size] = Pool(size)
+        results = {}
+        try:
+            for reply in self._pools[size].replies(function, *args, **kwargs):
+                if not reply.succeeded:
+                    raise RankError(f"rank {reply.rank} of {size}:\n{reply.value}")
+                results[reply.rank] = reply.value
+        except BaseException:
+            self._pools.pop(size).close()  # the others may be stuck in a collective
+            raise
+        return [results[rank] for rank in range(size)]
+
+    def close(self) -> None:
+        while self._pools:
+            self._pools.popitem()[1].close()

@@ -1,0 +1,69 @@
+"""Rectangular parts of a tensor. Pure."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import product
+from typing import NamedTuple
+
+from torch import Tensor
+
+Shape = tuple[int, ...]
+
+
+class Box(NamedTuple):
+    start: Shape
+    size: Shape
+
+    @staticmethod
+    def whole(shape: Sequence[int]) -> "Box":
+        return Box((0,) * len(shape), tuple(shape))
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.size)
+
+    def overlap(self, other: "Box") -> "Box | None":
+        start = tuple(map(max, self.start, other.start))
+        ends = (min(a + m, b + n) for a, m, b, n in zip(*self, *other, strict=True))
+        size = tuple(end - first for first, end in zip(start, ends, strict=True))
+        return Box(start, size) if all(n > 0 for n in size) else None
+
+    def moved(self, source: "Box", target: "Box") -> "Box":
+        """Where this part of `source` lies once `source` is put at `target`."""
+        shifted = zip(self.start, source.start, target.start, strict=True)
+        return Box(tuple(own - old + new for own, old, new in shifted), self.size)
+
+    def of(self, tensor: Tensor, holding: "Box | None" = None) -> Tensor:
+        """This box of a tensor, or of a tensor that holds only the box `holding`."""
+        for dim, (start, size) in enumerate(zip(*self, strict=True)):
+            if size != tensor.shape[dim]:
+                tensor = tensor.narrow(dim, start - (holding.start[dim] if holding else 0), size)
+        return tensor
+
+
+def grid(spans: Sequence[Sequence[range]]) -> list[Box]:
+    """The non-empty boxes with one of the given spans in each dimension."""
+    cells = (cell for cell in product(*spans) if all(cell))
+    return [Box(tuple(span.start for span in cell), tuple(map(len, cell))) for cell in cells]
+
+
+def from_flat(shape: Shape, span: range) -> Iterator[Box]:
+    """A run of a flattened tensor, as boxes in its order: part of a row, rows, part of a row."""
+    if not span:
+        return
+    if not shape:
+        yield Box((), ())
+        return
+    row_size = math.prod(shape[1:])
+    position = span.start
+    while position < span.stop:
+        row, inside = divmod(position, row_size)
+        rows = 0 if inside else (span.stop - position) // row_size
+        if rows:
+            yield Box((row, *[0] * len(shape[1:])), (rows, *shape[1:]))
+            position += rows * row_size
+            continue
+        part = range(inside, min(row_size, inside + span.stop - position))
+        for box in from_flat(shape[1:], part):
+            yield Box((row, *box.start), (1, *box.size))
+        position += len(part)

@@ -1,0 +1,62 @@
+"""Process groups for sets of ranks."""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+
+Ranks = tuple[int, ...]
+T = TypeVar("T")
+
+# For each world, so that a new init_process_group starts afresh.
+_known: weakref.WeakKeyDictionary[Any, dict[Ranks, ProcessGroup]] = weakref.WeakKeyDictionary()
+_products: weakref.WeakKeyDictionary[Any, dict[tuple[Ranks, ...], Ranks]]
+_products = weakref.WeakKeyDictionary()
+
+
+def my_rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def ranks_of(group: ProcessGroup) -> Ranks:
+    """Also remembers the group, so that no second one is made for the same ranks."""
+    ranks = tuple(dist.get_process_group_ranks(group))
+    if list(ranks) == sorted(ranks):
+        _known.setdefault(dist.group.WORLD, {}).setdefault(ranks, group)
+    return tuple(sorted(ranks))
+
+
+def group_for(ranks: Ranks) -> ProcessGroup:
+    """Only `ranks` need call this, so that each pipeline stage can make its own."""
+    assert dist.group.WORLD is not None
+    ranks_of(dist.group.WORLD)
+    known = _known[dist.group.WORLD]
+    if ranks not in known:
+        known[ranks] = dist.new_group(list(ranks), use_local_synchronization=True)
+    return known[ranks]
+
+
+def _gather_from(group: ProcessGroup, value: T) -> list[T]:
+    values: list[Any] = [None] * group.size()
+    dist.all_gather_object(values, value, group)
+    return values
+
+
+def gather(ranks: Ranks, value: T) -> list[T]:
+    """Every rank's value, on every rank."""
+    return _gather_from(group_for(ranks), value) if len(ranks) > 1 else [value]
+
+
+def product_of(axes: Iterable[ProcessGroup]) -> Ranks:
+    """All the ranks of a grid, given this rank's group along each of its axes. Collective."""
+    groups = list(axes)
+    key = tuple(map(ranks_of, groups))
+    known = _products.setdefault(dist.group.WORLD, {})
+    if key not in known:
+        ranks = set(key[0])
+        for group in groups[1:]:
+            ranks = set().union(*_gather_from(group, ranks))
+        known[key] = tuple(sorted(ranks))
+    return known[key]

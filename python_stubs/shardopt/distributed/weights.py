@@ -1,0 +1,217 @@
+"""Reduces every kind of parallelism to one question: which pieces of a weight does this rank hold?
+
+Nothing past this module knows FSDP from tensor parallelism.
+"""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from shardopt._torch_private import FlatMember, fsdp1_members, is_fsdp1_parameter, local_of
+from shardopt.distributed import boxes, groups
+from shardopt.distributed.boxes import Box, Shape
+from shardopt.sharding_rules.layout import Layout, from_placements
+from shardopt.sharding_rules.sharded import Sharded
+
+WRAPPERS = re.compile(r"^(module\.)+|(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)\.")
+
+
+UNNAMED = "parameter "  # and then its position
+
+
+class Piece(NamedTuple):
+    box: Box  # in the whole weight
+    local: Box  # in the local tensor, or in its `run`
+    run: tuple[int, Shape] | None = None  # offset and shape of a part of a flattened local tensor
+
+
+@dataclass(eq=False)
+class Weight:
+    """A parameter as the model's author wrote it. One FSDP1 flat parameter holds several."""
+
+    param: Tensor
+    shape: Shape
+    pieces: list[Piece]
+    ranks: groups.Ranks  # that hold it between them
+    shards: int  # how many different parts those hold; the rest are replicas
+    wire: torch.device  # where collectives want their buffers
+    name: str = ""  # the same on every rank and layout: the user's name, or else its position
+    label: str = ""  # for messages
+    module: nn.Module | None = None
+
+    def __post_init__(self) -> None:
+        self._local_shape = local_of(self.param).shape
+
+    @property
+    def state_dtype(self) -> torch.dtype:
+        return torch.promote_types(self.param.dtype, torch.float32)
+
+    @property
+    def saved_name(self) -> str | None:
+        """The user's name or the model's, if either is known."""
+        return next((n for n in (self.name, self.label) if not n.startswith(UNNAMED)), None)
+
+    @property
+    def is_plain(self) -> bool:
+        """The parameter is the whole weight, and no other rank is involved."""
+        wrapped = isinstance(self.param, DTensor) or is_fsdp1_parameter(self.param)
+        return len(self.ranks) == 1 and not wrapped
+
+    def _views(self, local: Tensor) -> list[Tensor]:
+        if local.shape != self._local_shape:
+            raise RuntimeError(
+                f"{self.label} had the local shape {tuple(self._local_shape)} and now has "
+                f"{tuple(local.shape)}. Build the optimizer after the model is wrapped or sharded."
+            )
+        views = []
+        for piece in self.pieces:
+            part = local
+            if piece.run:
+                offset, shape = piece.run
+                part = local.view(-1)[offset : offset + math.prod(shape)].view(shape)
+            views.append(piece.local.of(part))
+        return views
+
+    def values(self) -> list[Tensor]:
+        """A view of each piece."""
+        return self._views(local_of(self.param))
+
+    def gradients(self) -> list[Tensor] | None:
+        grad = self.param.grad
+        if grad is None:
+            return None
+        if grad.layout != torch.strided:
+            raise RuntimeError(f"{self.label} has a sparse gradient; use sparse=False in its layer")
+        if isinstance(grad, DTensor) and grad.placements != self.param.placements:  # type: ignore[attr-defined]
+            mesh = grad.device_mesh
+            return self._views(Sharded.of(grad, mesh).to(Sharded.of(self.param, mesh).layout).local)
+        return self._views(local_of(grad))
+
+
+def _shard_pieces(layout: Layout, shape: Shape, mesh: DeviceMesh) -> list[Piece]:
+    spans = layout.spans(shape, mesh.get_coordinate() or ())
+    packed = []  # the same spans, side by side, as the local tensor has them
+    for own in spans:
+        starts = [sum(map(len, own[:index])) for index in range(len(own))]
+        packed.append([range(s, s + len(span)) for s, span in zip(starts, own, strict=True)])
+    return list(map(Piece, boxes.grid(spans), boxes.grid(packed)))
+
+
+def _shard_count(layout: Layout) -> int:
+    return math.prod(cut.ranks for chain in layout.cuts for cut in chain)
+
+
+def from_tensor(param: Tensor, group: ProcessGroup | None = None) -> Weight:
+    shape, alone = tuple(param.shape), (groups.my_rank(),)
+    if not isinstance(param, DTensor):
+        pieces = [Piece(Box.whole(shape), Box.whole(shape))] if param.numel() else []
+        ranks = groups.ranks_of(group) if group is not None else alone
+        return Weight(param, shape, pieces, ranks, 1, param.device)
+    mesh = param.device_mesh
+    if mesh.get_coordinate() is None:
+        return Weight(param, shape, [], alone, 1, param.device)
+    layout = Sharded.of(param, mesh).layout
+    if layout.partial:
+        raise ValueError(f"has the placements {param.placements}; a weight cannot be Partial")
+    for axis in mesh.get_all_groups():
+        groups.ranks_of(axis)
+    ranks = tuple(sorted(mesh.mesh.flatten().tolist()))
+    pieces = _shard_pieces(layout, shape, mesh)
+    return Weight(param, shape, pieces, ranks, _shard_count(layout), torch.device(mesh.device_type))
+
+
+def _from_flat_member(member: FlatMember) -> Weight:
+    shape, axes, shards = member.shape, list(member.groups), member.shards
+    outer = [Piece(Box.whole(shape), Box.whole(shape))]
+    if member.spec is not None:  # FSDP1 flattened a tensor-parallel shard
+        shape, mesh = tuple(member.spec.shape), member.spec.mesh
+        layout = from_placements(member.spec.placements, len(shape), tuple(mesh.shape))
+        outer = _shard_pieces(layout, shape, mesh)
+        axes += mesh.get_all_groups()
+        shards *= _shard_count(layout)
+    pieces, offset = [], member.offset
+    for run in boxes.from_flat(member.shape, member.held):
+        for shard in outer:
+            if common := run.overlap(shard.local):
+                box = common.moved(shard.local, shard.box)
+                pieces.append(
+                    Piece(box, common.moved(run, Box.whole(run.size)), (offset, run.size))
+                )
+        offset += run.numel
+    return Weight(member.param, shape, pieces, groups.product_of(axes), shards, member.device)
+
+
+class Reader:
+    """Turns an optimizer's parameters into weights, a group at a time. Collective under FSDP1."""
+
+    def __init__(self, model: nn.Module | None, group: ProcessGroup | None) -> None:
+        self.group = group
+        self.seen: set[Tensor] = set()
+        self.names: set[str] = set()
+        self.members: dict[Tensor, list[FlatMember]] = defaultdict(list)
+        self.paths = {m: path for path, m in model.named_modules()} if model is not None else {}
+        self.homes: dict[Tensor, tuple[nn.Module, str]] = {}
+        for module in self.paths:
+            for attribute, param in module.named_parameters(recurse=False):
+                self.homes.setdefault(param, (module, attribute))
+        for member in fsdp1_members(model) if model is not None else ():
+            self.members[member.param].append(member)
+
+    def _place(self, weight: Weight, module: nn.Module, attribute: str) -> Weight:
+        weight.module = module
+        weight.label = WRAPPERS.sub("", f"{self.paths[module]}.{attribute}".lstrip("."))
+        return weight
+
+    def _weights_in(self, param: Tensor, given: str) -> list[Weight]:
+        if param.is_complex():
+            raise ValueError("is complex; store torch.view_as_real of it")
+        if param in self.members:
+            members = self.members[param]
+            weights = [self._place(_from_flat_member(m), m.module, m.attribute) for m in members]
+        elif is_fsdp1_parameter(param):
+            raise ValueError(
+                "is flattened by FSDP1, which hides its shape; pass model=, the FSDP root module"
+            )
+        else:
+            weights = [from_tensor(param, self.group)]
+            if param in self.homes:
+                self._place(weights[0], *self.homes[param])
+        for weight in weights if given else ():
+            weight.name = weight.label if given.endswith("_flat_param") else WRAPPERS.sub("", given)
+        return weights
+
+    def forget(self, params: Sequence[Tensor], weights: Sequence[Weight]) -> None:
+        """Takes back the reading of a group that was refused."""
+        self.seen -= set(params)
+        self.names -= {weight.name for weight in weights}
+
+    def read(self, params: Sequence[Tensor], names: Sequence[str] | None = None) -> list[Weight]:
+        weights: list[Weight] = []
+        for param, given in zip(params, names or [""] * len(params), strict=True):
+            if param in self.seen:  # tied, and listed twice
+                continue
+            self.seen.add(param)
+            try:
+                weights += self._weights_in(param, given)
+            except ValueError as error:
+                raise ValueError(f"{given or UNNAMED + str(len(self.seen) - 1)} {error}") from None
+        if any(len(self.members.get(weight.param, ())) > 1 for weight in weights):
+            # Flat parameters come in the wrappers' order. Positions must follow the model's.
+            order = {module: index for index, module in enumerate([None, *self.paths])}
+            weights.sort(key=lambda weight: order[weight.module])
+        for weight in weights:
+            weight.name = weight.name or f"{UNNAMED}{len(self.names)}"
+            weight.label = weight.label or weight.name
+            if weight.name in self.names:
+                raise ValueError(f"two parameters are named {weight.name}; give each its own name")
+            self.names.add(weight.name)
+        return weights

@@ -1,0 +1,41 @@
+"""Adapters for other libraries' optimizers."""
+
+from importlib import metadata
+from types import ModuleType
+
+from shardopt.integrations import heavyball_0_18, heavyball_3
+from shardopt.integrations._patch import Patch
+
+__all__ = ["Patch", "patch"]
+
+_active: dict[ModuleType, Patch] = {}
+
+
+def patch(library: ModuleType) -> Patch:
+    """Makes the optimizers that `library` builds from now on take sharded parameters.
+
+    The handle undoes this, through `.undo()` or a `with`. Patching what is already patched changes
+    nothing, and gives a handle that undoes nothing.
+    """
+    name = getattr(library, "__name__", repr(library))
+    if name != "heavyball":
+        raise ValueError(
+            f"shardopt.patch takes the heavyball module, not {name}. For any other optimizer "
+            "class, use shardopt.distribute(cls)."
+        )
+    version = getattr(library, "__version__", None) or metadata.version(name)
+    adapter = next((a for a in (heavyball_0_18, heavyball_3) if a.supports(version)), None)
+    if adapter is None:
+        raise RuntimeError(
+            f"shardopt.patch knows HeavyBall 0.18.7 and 3.x, but version {version} is installed. "
+            "Install one of those, or wrap a class with shardopt.distribute(cls)."
+        )
+    handle = Patch()
+    if library not in _active or not _active[library].active:
+        try:
+            adapter.install(library, handle)
+        except BaseException:
+            handle.undo()
+            raise
+        _active[library] = handle
+    return handle

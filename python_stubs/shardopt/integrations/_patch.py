@@ -1,0 +1,78 @@
+"""Changes to a library that can be taken back."""
+
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from shardopt._torch_private import is_fsdp1_parameter
+from shardopt.optim._distribute import Distributed, distributed_class
+
+
+class Patch:
+    """The handle that `shardopt.patch` returns. Optimizers built meanwhile outlive it."""
+
+    def __init__(self) -> None:
+        self._undo: list[Callable[[], object]] = []
+
+    @property
+    def active(self) -> bool:
+        return bool(self._undo)
+
+    def undo(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+
+    def __enter__(self) -> "Patch":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.undo()
+
+
+def replace(patch: Patch, owner: object, name: str, new: Any) -> None:
+    old = getattr(owner, name)
+    setattr(owner, name, new)
+    patch._undo.append(lambda: setattr(owner, name, old))
+
+
+def rebind(patch: Patch, library: ModuleType, old: Any, new: Any) -> None:
+    """In every module of the library, since they import their helpers by name."""
+    for module_name, module in list(sys.modules.items()):
+        if module_name.partition(".")[0] == library.__name__:
+            for name in [name for name, value in vars(module).items() if value is old]:
+                replace(patch, module, name, new)
+
+
+def has_shards(optimizer: Optimizer) -> bool:
+    params = (param for group in optimizer.param_groups for param in group["params"])
+    return any(isinstance(param, DTensor) or is_fsdp1_parameter(param) for param in params)
+
+
+def distribute_subclasses(
+    patch: Patch, base: type[Optimizer], mixin: type[Distributed], but: tuple[type, ...] = ()
+) -> None:
+    """Calling any subclass of `base`, under any name it was imported by, builds it distributed."""
+
+    def needs_it(cls: type) -> bool:
+        return issubclass(cls, base) and not issubclass(cls, (Distributed, *but))
+
+    def new(cls: type[Optimizer], *_args: Any, **_kwargs: Any) -> Optimizer:
+        # CPython cannot take a __new__ out of a class again, so once undone this one stands aside.
+        return object.__new__(
+            distributed_class(cls, mixin) if patch.active and needs_it(cls) else cls
+        )
+
+    def refuse_earlier(optimizer: Optimizer, *_: object) -> None:
+        if needs_it(type(optimizer)) and has_shards(optimizer):
+            raise RuntimeError(
+                f"this {type(optimizer).__name__} has sharded parameters but was built before "
+                "shardopt.patch; call shardopt.patch first"
+            )
+
+    base.__new__ = staticmethod(new)  # type: ignore[assignment,method-assign]
+    patch._undo.append(register_optimizer_step_pre_hook(refuse_earlier).remove)

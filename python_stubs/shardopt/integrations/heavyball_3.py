@@ -1,0 +1,115 @@
+"""HeavyBall 3.x: its classes run at the owners. In 3.2 its plain products also run on our ops.
+
+Its refresh, Kron update and Newton-Schulz are other formulas than ours, and stay its own. Its
+tensors carry a leading axis for parameters of equal shape, which the ops take as a batch.
+"""
+
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any, NoReturn
+
+from torch import Tensor, nn
+
+from shardopt import ops
+from shardopt.integrations._patch import Patch, distribute_subclasses, has_shards, replace
+from shardopt.optim._distribute import Distributed
+
+Sides = Sequence[Tensor | None]
+COUPLED = {
+    "PSGDLRA": ("it preconditions all parameters as one vector", "Use PSGDKron"),
+    "Scion": ("it draws each weight afresh from its place in the group", "Use Muon"),
+}
+
+
+def supports(version: str) -> bool:
+    return version.startswith("3.")
+
+
+def _refuse(name: str, cause: str, fix: str) -> NoReturn:
+    raise NotImplementedError(f"heavyball.{name} cannot take sharded parameters: {cause}. {fix}.")
+
+
+def _listed(item: Any) -> Any:
+    """A group whose parameters can be read twice."""
+    lazy = isinstance(item, dict) and not isinstance(item["params"], Tensor)
+    return item | {"params": list(item["params"])} if lazy else item
+
+
+class _Distributed(Distributed):
+    def __init__(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        params = params if isinstance(params, nn.Module) else list(map(_listed, params))
+        try:
+            super().__init__(params, *args, **kwargs)
+        except NotImplementedError:
+            if "model" in kwargs or "group" in kwargs or not all(w.is_plain for w in self._given):
+                raise
+            # Nothing is sharded, so the library's own class is right as it stands.
+            vars(self).clear()
+            self.__class__ = self.wrapped  # type: ignore[assignment]
+            type(self).__init__(self, params, *args, **kwargs)
+
+    def _evaluate(self, closure: Callable[[], Any]) -> Any:
+        return self._handle_closure(closure)  # type: ignore[attr-defined]  # SAMWrapper replaces it
+
+    def _check_supported(self) -> None:
+        name, (args, kwargs) = type(self).__name__, self._arguments
+        for ancestor in type(self).__mro__:
+            if ancestor.__name__ in COUPLED:
+                _refuse(name, *COUPLED[ancestor.__name__])
+        clips = [getattr(self, f"{kind}_clipping", None) for kind in ("gradient", "update")]
+        for value in (*args, *kwargs.values(), *clips):
+            clip = getattr(value, "func", value)
+            if str(getattr(clip, "__name__", clip if isinstance(clip, str) else "")).startswith(
+                "global_"
+            ):
+                cause = "its clipping takes a norm across parameters"
+                _refuse(name, cause, "Call shardopt.clip_grad_norm_ before the step")
+        if getattr(self, "hessian_approx", False):
+            _refuse(name, "hessian_approx runs the model inside the step", "Leave it off")
+        if any(group.get("param_ecc") for group in self.param_groups):
+            _refuse(name, "param_ecc changes the parameters' dtype", "Leave it off")
+
+
+def _route_primitives(utils: ModuleType, patch: Patch) -> None:
+    original_project, original_ggt = utils.project, utils.update_ggt
+
+    def fits(grad: Tensor, sides: Sides) -> bool:
+        given = [side for side in sides if side is not None]
+        wide = grad.element_size() >= 4 and all(side.dtype == grad.dtype for side in given)
+        return wide and bool(given) and len(sides) == grad.ndim - 1
+
+    def project(grad: Tensor, Q: Sides, back: bool) -> Any:  # HeavyBall's names: it may use them
+        return ops.project(grad, Q, back) if fits(grad, Q) else original_project(grad, Q, back)
+
+    def update_ggt(grad: Tensor, factors: Sides, max_dim: int, vectors: bool, beta: Any) -> None:
+        if grad.ndim == 2 or not fits(grad, factors):
+            original_ggt(grad, factors, max_dim, vectors, beta)
+            return
+        for dim, factor in enumerate(factors, 1):
+            if factor is not None:
+                ops.gram_ema_(factor, grad, dim, 1 - beta)
+
+    replace(patch, utils, "project", project)
+    replace(patch, utils, "update_ggt", update_ggt)
+
+
+def _guard_sam(library: ModuleType, patch: Patch) -> None:
+    original = library.SAMWrapper.__init__
+
+    def guarded(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        if has_shards(self):
+            cause = "it perturbs sharded weights by a norm across parameters"
+            _refuse("SAMWrapper", cause, "Use the optimizer that it wraps")
+
+    replace(patch, library.SAMWrapper, "__init__", guarded)
+
+
+def install(library: ModuleType, patch: Patch) -> None:
+    if hasattr(library.chainable, "BucketGuard"):  # the leading axis came with this
+        _route_primitives(library.utils, patch)
+    if hasattr(library, "SAMWrapper"):
+        _guard_sam(library, patch)
+    # SplitOpt only steps other optimizers, each of which is distributed.
+    holders = tuple(filter(None, [getattr(library, "SplitOpt", None)]))
+    distribute_subclasses(patch, library.utils.StatefulOptimizer, _Distributed, holders)

@@ -1,0 +1,111 @@
+"""One instance of a third-party optimizer for one whole parameter, on that parameter's owner.
+
+An instance for each parameter, rather than each rank, is what makes the result independent of the
+layout: no counter, random stream or pooled statistic can depend on who else lives on the rank.
+"""
+
+import io
+import random
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from shardopt.optim._common import Group, group_options
+
+OWN_ATTRIBUTES = ("state", "param_groups", "defaults")
+
+
+def _packed(value: Any) -> Any:
+    """NumPy's scalars as Python's, which a `weights_only` load accepts."""
+    if type(value) is dict:
+        return {key: _packed(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_packed, value))
+    return value.item() if type(value).__module__ == "numpy" and value.ndim == 0 else value
+
+
+def _is_data(value: Any) -> bool:
+    if type(value) is dict:
+        return all(isinstance(key, str | int) and _is_data(item) for key, item in value.items())
+    if type(value) in (list, tuple, set):
+        return all(map(_is_data, value))
+    return value is None or type(value) in (bool, int, float, str, Tensor)
+
+
+def _data_in(entries: Group) -> Group:
+    """Not functions, hooks or caches keyed by tensors, which the constructor makes again."""
+    return {name: value for name, value in entries.items() if _is_data(value)}
+
+
+def changes(now: Group, seen: Group) -> Group:
+    """The entries of `now` that were assigned since `seen`, which is brought up to date."""
+    changed = {k: value for k, value in now.items() if k not in seen or seen[k] is not value}
+    seen.update(changed)
+    return changed
+
+
+class Owned:
+    def __init__(self, param: Tensor, optimizer: Optimizer, seen: Group, attributes: Group) -> None:
+        self.param = param
+        self.optimizer = optimizer
+        self.seen_options = seen
+        self.seen_attributes = attributes
+        self.skipped = 0
+
+    def follow(self, options: Group, attributes: Group) -> None:
+        """Passes on what the user or a scheduler changed, and leaves its own counters."""
+        changed = changes(options, self.seen_options)
+        for group in self.optimizer.param_groups:
+            group.update(changed)
+        vars(self.optimizer).update(changes(attributes, self.seen_attributes))
+
+    def call(self, method: Callable[[Optimizer], Any], seed: int) -> None:
+        """With torch's random numbers seeded, and the user's stream left as it was."""
+        device = self.param.device
+        with torch.random.fork_rng([device] if device.type == "cuda" else [], device_type="cuda"):
+            torch.default_generator.manual_seed(seed)
+            if device.type == "cuda":
+                torch.cuda.default_generators[device.index].manual_seed(seed)
+            method(self.optimizer)
+
+    def to_bytes(self) -> Tensor:
+        """Its state, and the counters and random streams that it keeps in groups and attributes."""
+        optimizer, file = self.optimizer, io.BytesIO()
+        attributes = {k: v for k, v in vars(optimizer).items() if k not in OWN_ATTRIBUTES}
+        contents = {
+            "state": [
+                (None if k is self.param else k, _packed(v)) for k, v in optimizer.state.items()
+            ],
+            "groups": [_data_in(group_options(group)) for group in optimizer.param_groups],
+            "attributes": _data_in(attributes),
+            "streams": {k: v.getstate() for k, v in attributes.items() if type(v) is random.Random},
+        }
+        torch.save(contents, file)
+        return torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
+
+    def read(self, data: Tensor, saved_on: str) -> dict[str, Any]:
+        """What `to_bytes` wrote. Tensors that were beside the parameter are so again."""
+
+        def place(storage: Any, location: str) -> Any:
+            return (
+                storage.to(device=self.param.device) if location.startswith(saved_on) else storage
+            )
+
+        buffer = bytearray(data.numel())
+        torch.frombuffer(buffer, dtype=torch.uint8).copy_(data)
+        contents: dict[str, Any] = torch.load(io.BytesIO(buffer), place, weights_only=True)
+        return contents
+
+    def restore(self, contents: dict[str, Any]) -> None:
+        optimizer = self.optimizer
+        optimizer.state.clear()
+        for key, state in contents["state"]:
+            optimizer.state[self.param if key is None else key] = state
+        for group, saved in zip(optimizer.param_groups, contents["groups"], strict=True):
+            group.update(saved)
+        vars(optimizer).update(contents["attributes"])
+        for name, state in contents["streams"].items():
+            getattr(optimizer, name).setstate(state)

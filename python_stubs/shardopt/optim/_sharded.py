@@ -1,0 +1,199 @@
+"""What every optimizer on the exchange does alike: closures, state dicts and statistics.
+
+docs/checkpoints.md describes the format.
+"""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from shardopt._torch_private import (
+    called_by_fsdp1_checkpointing,
+    is_fsdp1_parameter,
+    state_dict_hooks,
+)
+from shardopt.distributed import checkpoint
+from shardopt.distributed.checkpoint import Spread
+from shardopt.distributed.roster import Roster
+from shardopt.distributed.weights import WRAPPERS, Weight
+from shardopt.optim._common import Group, group_options
+from shardopt.optim._matching import FORMAT, Entry, Expectation, Header, match
+
+# Stands for an option that is code, which a checkpoint does not hold. A load leaves it as it is.
+NOT_SAVED = "<function>"
+
+
+class Counts(NamedTuple):
+    skipped: int
+    failed_refreshes: int
+    state_bytes: int
+
+
+def sort_by_name(group: Group) -> None:
+    """Positions are the keys of a state dict, so they must not depend on how a rank listed them."""
+
+    def natural(pair: tuple[str, Tensor]) -> list[str]:
+        return [part.zfill(12) for part in re.split(r"(\d+)", WRAPPERS.sub("", pair[0]))]
+
+    if "param_names" in group:
+        pairs = sorted(zip(group["param_names"], group["params"], strict=True), key=natural)
+        group["param_names"], group["params"] = [n for n, _ in pairs], [p for _, p in pairs]
+
+
+class ShardedOptimizer(Optimizer):
+    _roster: Roster
+
+    def _adopt_trained(self) -> None:
+        """Plans, and makes state for, the weights that have become trainable. Collective."""
+        raise NotImplementedError
+
+    def _update(self) -> None:
+        raise NotImplementedError
+
+    def _group_index(self, weight: Weight) -> int:
+        raise NotImplementedError
+
+    def _identity(self, weight: Weight) -> Header:
+        """What must be the same in a checkpoint for its state to mean the same."""
+        raise NotImplementedError
+
+    def _saved(self) -> dict[Weight, tuple[Header, dict[str, Spread]]]:
+        """Each weight's counters, the same on all its ranks, and its tensors. Collective."""
+        raise NotImplementedError
+
+    def _expected(self, weight: Weight, header: Header) -> dict[str, Spread]:
+        """The tensors that go with a saved header."""
+        raise NotImplementedError
+
+    def _load_entries(self, entries: Mapping[Weight, tuple[Header, Entry]]) -> None:
+        """Takes over checked state. Collective."""
+        raise NotImplementedError
+
+    def _counts(self, weight: Weight) -> Counts:
+        """This rank's share."""
+        raise NotImplementedError
+
+    def _evaluate(self, closure: Callable[[], Any]) -> Any:
+        with torch.enable_grad():
+            return closure()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None if closure is None else self._evaluate(closure)
+        with torch.no_grad():
+            self._adopt_trained()
+            self._update()
+        return loss
+
+    def stats(self) -> dict[str, dict[str, int]]:
+        """By parameter name: `skipped`, `failed_refreshes` and `state_bytes`. Collective.
+
+        All are totals over the parameter's matrices and ranks; `local_state_bytes` is this rank's.
+        """
+        own = {weight: self._counts(weight) for weight in self._roster.units}
+        return {
+            weight.saved_name or weight.name: {
+                **Counts(*map(sum, zip(*counts, strict=True)))._asdict(),
+                "local_state_bytes": own[weight].state_bytes,
+            }
+            for weight, counts in self._roster.gather(own).items()
+        }
+
+    def _show_state(self, weight: Weight, tensors: Mapping[str, Any]) -> None:
+        """`state` has a checkpoint's keys on every rank: PyTorch reads them to unflatten one."""
+        prefix = f"{weight.label}." if is_fsdp1_parameter(weight.param) else ""
+        shown = {"header": None, **tensors}
+        self.state[weight.param] |= {prefix + name: value for name, value in shown.items()}
+
+    def _entries(self) -> dict[Weight, Entry]:
+        for hook in state_dict_hooks(self, "state_dict_pre"):
+            hook(self)
+        self._adopt_trained()
+        entries = {}
+        for weight, (counters, spreads) in self._in_order(self._saved()).items():
+            header = {"format": FORMAT, "name": weight.saved_name, **self._identity(weight)}
+            entries[weight] = {"header": json.dumps(header | counters)}
+            entries[weight] |= {name: checkpoint.export(s, weight) for name, s in spreads.items()}
+        return entries
+
+    def _in_order(self, by_weight: Mapping[Weight, Any]) -> dict[Weight, Any]:
+        """In the order in which every rank meets its weights."""
+        exchanges = (exchange for _, exchange in sorted(self._roster.exchanges.items()))
+        return {w: by_weight[w] for exchange in exchanges for w in exchange.weights}
+
+    def _saved_options(self, index: int) -> Group:
+        options = group_options(self.param_groups[index]).items()
+        return {name: NOT_SAVED if callable(v) else _copied(v) for name, v in options}
+
+    def _after_hooks(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        for hook in state_dict_hooks(self, "state_dict_post"):
+            state_dict = hook(self, state_dict) or state_dict
+        return state_dict
+
+    @torch.no_grad()
+    def named_state_dict(self) -> dict[str, Any]:
+        """A state dict keyed by parameter name throughout, for FSDP1 and for pipeline stages.
+
+        `load_state_dict` takes it. Collective.
+        """
+        entries = {w.saved_name or w.name: (w, entry) for w, entry in self._entries().items()}
+        options = {n: self._saved_options(self._group_index(w)) for n, (w, _) in entries.items()}
+        state = {name: entry for name, (_, entry) in entries.items()}
+        return self._after_hooks({"state": state, "param_groups": options})
+
+    @torch.no_grad()
+    def state_dict(self) -> dict[str, Any]:
+        """Collective. Under FSDP1, whose flat parameters have no positions, `named_state_dict`."""
+        if any(is_fsdp1_parameter(weight.param) for weight in self._roster.units):
+            if called_by_fsdp1_checkpointing():
+                raise RuntimeError(
+                    "FSDP1's optimizer state dicts take state to be shaped like the flat "
+                    "parameter, which matrix state is not. Save optimizer.named_state_dict(), and "
+                    "give it to optimizer.load_state_dict()."
+                )
+            return self.named_state_dict()
+        positions: dict[Tensor, int] = {}
+        groups = []
+        for index, group in enumerate(self.param_groups):
+            ids = [positions.setdefault(param, len(positions)) for param in group["params"]]
+            names = {"param_names": list(group["param_names"])} if "param_names" in group else {}
+            groups.append(self._saved_options(index) | names | {"params": ids})
+        state = {positions[weight.param]: entry for weight, entry in self._entries().items()}
+        return self._after_hooks({"state": dict(sorted(state.items())), "param_groups": groups})
+
+    @torch.no_grad()
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """All or nothing, on every rank. Collective."""
+        state_dict = dict(state_dict)
+        for hook in state_dict_hooks(self, "load_state_dict_pre"):
+            state_dict = hook(self, state_dict) or state_dict
+        self._adopt_trained()
+        with self._roster.all_or_none():
+            expectations = {
+                w: Expectation(self._group_index(w), self._identity(w), partial(self._expected, w))
+                for w in self._roster.units
+            }
+            entries, options = match(state_dict, self.param_groups, expectations)
+        self._load_entries(self._in_order(entries))
+        for index, saved in options.items():
+            _take_options(self.param_groups[index], saved)
+        for hook in state_dict_hooks(self, "load_state_dict_post"):
+            hook(self)
+
+
+def _copied(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else value
+
+
+def _take_options(group: Group, saved: Group) -> None:
+    for name, value in group_options(saved).items():
+        if isinstance(group.get(name), Tensor):  # a scheduler or a compiled graph may hold it
+            group[name].copy_(torch.as_tensor(value))
+        elif not (isinstance(value, str) and value == NOT_SAVED):
+            group[name] = _copied(value)
