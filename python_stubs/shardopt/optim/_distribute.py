@@ -18,7 +18,7 @@ from shardopt.distributed.roster import Roster
 from shardopt.distributed.weights import Reader, Weight
 from shardopt.optim._call import Call
 from shardopt.optim._common import Group, Params, group_options, is_trained
-from shardopt.optim._matching import Entry, Header
+from shardopt.optim._matching import Entry, Header, refusal
 from shardopt.optim._owned import Owned
 from shardopt.optim._sharded import Counts, ShardedOptimizer, sort_by_name
 
@@ -219,13 +219,21 @@ class Distributed(ShardedOptimizer):
             saved[weight] = header, self._spread(weight, header, data.get(weight))
         return saved
 
+    def _read(self, weight: Weight, data: Tensor, header: Header) -> dict[str, Any]:
+        try:
+            return self._owned[weight].read(data, header["device"])
+        except Exception as error:
+            raise refusal(
+                f"the state of {weight.label} is damaged, or is not data ({error})"
+            ) from None
+
     def _load_entries(self, entries: Mapping[Weight, tuple[Header, Entry]]) -> None:
         data = {w: torch.empty(entries[w][0]["length"], dtype=torch.uint8) for w in self._owned}
         for weight, (header, entry) in entries.items():
             spread = self._spread(weight, header, data.get(weight))["instance"]
             checkpoint.restore(entry["instance"], spread, weight, spread.local)
         with self._roster.all_or_none():
-            read = {w: o.read(data.pop(w), entries[w][0]["device"]) for w, o in self._owned.items()}
+            read = {w: self._read(w, data.pop(w), entries[w][0]) for w in self._owned}
         for weight, (header, _) in entries.items():
             self._streams[weight] = header["stream"], header["step"]
         for weight, owned in self._owned.items():

@@ -21,16 +21,16 @@ class Expectation(NamedTuple):
     tensors: Callable[[Header], dict[str, Spread]]
 
 
-def _refusal(cause: str) -> ValueError:
+def refusal(cause: str) -> ValueError:
     return ValueError(f"cannot load this optimizer state: {cause}. Nothing was changed.")
 
 
 def _header_of(key: object, entry: Any) -> Header:
     if not isinstance(entry, Mapping) or not isinstance(entry.get("header"), str):
-        raise _refusal(f"the state for {key} has no header, so no shardopt optimizer wrote it")
+        raise refusal(f"the state for {key} has no header, so no shardopt optimizer wrote it")
     header: Header = json.loads(entry["header"])
     if header["format"] > FORMAT:
-        raise _refusal(
+        raise refusal(
             f"it has format {header['format']}, and this shardopt reads up to {FORMAT}; upgrade it"
         )
     return header
@@ -50,10 +50,10 @@ def _keys_of(
     sorted_there = any("param_names" in group for group in groups)
     if sorted_here != sorted_there and all(isinstance(key, int) for key in headers):
         wanted = "named_parameters()" if sorted_there else "parameters()"
-        raise _refusal(f"it was saved by an optimizer built from {wanted}; build this one so too")
+        raise refusal(f"it was saved by an optimizer built from {wanted}; build this one so too")
     sizes = [[len(group["params"]) for group in each] for each in (groups, own_groups)]
     if sizes[0] != sizes[1]:
-        raise _refusal(f"its groups have {sizes[0]} parameters, and the optimizer's {sizes[1]}")
+        raise refusal(f"its groups have {sizes[0]} parameters, and the optimizer's {sizes[1]}")
     keys = {
         param: key
         for own, saved in zip(own_groups, groups, strict=True)
@@ -69,31 +69,31 @@ def match(
 ) -> tuple[dict[Weight, tuple[Header, Entry]], dict[int, Group]]:
     """Each weight's saved state and each group's saved options, once all of it is seen to fit."""
     if not {"state", "param_groups"} <= state_dict.keys():
-        raise _refusal("it lacks `state` or `param_groups`")
+        raise refusal("it lacks `state` or `param_groups`")
     state, groups = state_dict["state"], state_dict["param_groups"]
     headers = {key: _header_of(key, entry) for key, entry in state.items()}
     keys = _keys_of(expectations, own_groups, headers, groups)
     if missing := [weight.label for weight, key in keys.items() if key not in state]:
-        raise _refusal(f"it has no state for {', '.join(missing)}")
+        raise refusal(f"it has no state for {', '.join(missing)}")
     if extra := [str(headers[key]["name"] or key) for key in state.keys() - set(keys.values())]:
-        raise _refusal(f"it has state for {', '.join(sorted(extra))}, which is not trained here")
+        raise refusal(f"it has state for {', '.join(sorted(extra))}, which is not trained here")
 
     entries, options = {}, {}
     for weight, key in keys.items():
         header, expected = headers[key], expectations[weight]
         for field, own in json.loads(json.dumps(expected.identity)).items():
             if header.get(field) != own:
-                raise _refusal(
+                raise refusal(
                     f"{weight.label} was saved with {field} {header.get(field)}, but has {own}"
                 )
         for name, spread in expected.tensors(header).items():
             if cause := checkpoint.mismatch(state[key].get(name), spread, weight):
-                raise _refusal(f"{name} of {weight.label} {cause}")
+                raise refusal(f"{name} of {weight.label} {cause}")
         entries[weight] = header, state[key]
         saved = groups[key] if isinstance(groups, Mapping) else _group_with(key, groups)
         chosen = options.setdefault(expected.group, saved)
         if repr(group_options(chosen)) != repr(group_options(saved)):
-            raise _refusal(f"{weight.label} was saved in another parameter group than its fellows")
+            raise refusal(f"{weight.label} was saved in another parameter group than its fellows")
     if not isinstance(groups, Mapping) and len(groups) == len(own_groups):
         options = dict(enumerate(groups)) | options  # groups that train nothing yet
     return entries, options

@@ -1,0 +1,32 @@
+import math
+
+import pytest
+import torch
+
+import shardopt
+from shardopt.check import layouts
+from shardopt.check.model import gradient, whole_weights
+from tests.support import ranks
+from tests.support.training import SPECS
+
+
+def clipped_step(layout, norm_type, max_norm):
+    model, extras = layouts.build(layout, SPECS)
+    before = whole_weights(model)
+    model(0).backward()
+    norm = shardopt.clip_grad_norm_(
+        model.parameters(), max_norm, norm_type, model=extras.get("model")
+    )
+    torch.optim.SGD(model.parameters(), lr=1, foreach=False).step()
+    return norm, {name: before[name] - after for name, after in whole_weights(model).items()}
+
+
+@pytest.mark.parametrize("layout", layouts.LAYOUTS)
+def test_the_norm_is_the_whole_models_with_each_entry_once(layout):
+    grads = {f"{name}.weight": gradient(name, spec.shape, 0) for name, spec in SPECS.items()}
+    for norm_type, max_norm in ((2, 0.5), (math.inf, 0.1), (2, 1e6)):
+        wanted = torch.cat([grad.flatten() for grad in grads.values()]).norm(norm_type)
+        for norm, clipped in ranks.run(4, clipped_step, layout, norm_type, max_norm):
+            torch.testing.assert_close(norm, wanted)
+            for name, grad in clipped.items():
+                torch.testing.assert_close(grad, grads[name] * min(1, max_norm / wanted))

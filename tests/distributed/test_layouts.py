@@ -1,0 +1,86 @@
+"""The same gradients give the same weights, bit for bit, on every layout."""
+
+import functools
+
+import pytest
+import torch
+
+from shardopt.check.layouts import LAYOUTS
+from shardopt.check.model import Spec
+from shardopt.check.pool import Pools
+from shardopt.distributed import plan
+from tests.support import ranks
+from tests.support.training import OURS, PATCHED, SPECS, assert_same, train
+
+EVERY = [(name, n) for name, layout in LAYOUTS.items() for n in layout.world_sizes if n <= 4]
+
+
+@functools.cache
+def alone(name, **options):
+    return ranks.run(1, train, name, None, **options)[0]
+
+
+@pytest.mark.parametrize(("layout", "size"), EVERY)
+def test_every_optimizer_gives_its_one_process_weights(layout, size):
+    for name in OURS | PATCHED:
+        options = {"groups": name in OURS and "flat" not in layout}
+        assert_same(ranks.run(size, train, name, layout, **options), alone(name, **options), name)
+
+
+def test_hsdp_with_tensor_parallelism_and_no_trivial_axis():
+    pools = Pools()
+    try:
+        results = pools.run(8, train, "SOAP", "hsdp-tp", groups=True)
+    finally:
+        pools.close()
+    assert_same(results, alone("SOAP", groups=True))
+
+
+@pytest.mark.parametrize("name", [*OURS, *PATCHED])
+def test_the_comparison_can_fail(name):
+    start, end = (alone(name, steps=steps) for steps in (0, 8))
+    assert not any(torch.equal(start[key], end[key]) for key in start)
+
+
+@pytest.mark.parametrize(("layout", "size"), [("fsdp2", 3), ("fsdp2-tp", 4), ("fsdp1-tp", 4)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+def test_other_dtypes_and_stochastic_rounding(layout, size, dtype):
+    for name in OURS:
+        assert_same(ranks.run(size, train, name, layout, dtype=dtype), alone(name, dtype=dtype))
+
+
+@pytest.mark.parametrize("name", [*OURS, "0.18:ForeachPSGDKron"])
+def test_more_ranks_than_matrices(name):
+    specs = {"only": Spec((5, 8))}
+    wanted = ranks.run(1, train, name, None, specs=specs)[0]
+    for layout in ("fsdp2", "fsdp1", "ddp"):
+        assert_same(ranks.run(4, train, name, layout, specs=specs), wanted)
+
+
+def train_in_small_buckets(*args, **kwargs):
+    usual, plan.BUCKET_BYTES = plan.BUCKET_BYTES, 64
+    try:
+        return train(*args, **kwargs)
+    finally:
+        plan.BUCKET_BYTES = usual
+
+
+@pytest.mark.parametrize(("layout", "size"), [("fsdp2", 2), ("hsdp", 4), (None, 1)])
+def test_many_buckets_share_their_buffers_safely(layout, size):
+    for name in ("Shampoo", "3:SOAP"):
+        assert_same(ranks.run(size, train_in_small_buckets, name, layout), alone(name))
+
+
+def train_on_two_threads(*args, **kwargs):
+    torch.set_num_threads(2)
+    try:
+        return train(*args, steps=5, specs=SPECS | {"big": Spec((300, 260))}, **kwargs)
+    finally:
+        torch.set_num_threads(1)
+
+
+@pytest.mark.parametrize("name", OURS)
+def test_with_threads_across_and_inside_matrices(name):
+    options = {key: 512 for key in OURS[name] if key.startswith("max_")}
+    wanted = ranks.run(1, train_on_two_threads, name, None, **options)[0]
+    assert_same(ranks.run(2, train_on_two_threads, name, "fsdp2", **options), wanted)

@@ -1,0 +1,75 @@
+"""The optimizers written on the ops, eagerly and compiled, on DTensors."""
+
+import os
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.utils import counters
+from torch.distributed.tensor import Partial, Shard
+
+from examples.kron import Kron
+from examples.soap import Soap
+from shardopt import ops
+from tests.support import ranks
+from tests.support.placing import gather, mesh_of, place
+
+
+def descend(cls, sharded, compiled, cache):
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+    torch.compiler.reset()
+    torch.manual_seed(0)
+
+    def draw():
+        tensor = torch.randn(7, 7, dtype=torch.float64)
+        return place(tensor, mesh_of(2), [Shard(0)]) if sharded else tensor
+
+    optimizer, counter = cls(draw()), CompileCounterWithBackend("inductor")
+    step = (
+        torch.compile(optimizer.step, backend=counter, fullgraph=True)
+        if compiled
+        else optimizer.step
+    )
+    for index in range(7):
+        lr = torch.tensor(0.1 / (index + 1), dtype=torch.float64)
+        if cls is Soap:
+            step(draw(), lr, index % 3 == 2)
+        else:
+            step(draw(), torch.randn(7, 7, dtype=torch.float64), lr)
+    return gather(optimizer.weight), counter.frame_count
+
+
+@pytest.mark.parametrize(("cls", "graphs"), [(Soap, 2), (Kron, 1)])
+def test_sharded_and_compiled_runs_agree_and_the_rate_causes_no_recompile(cls, graphs, tmp_path):
+    wanted, _ = ranks.run(1, descend, cls, False, False, str(tmp_path))[0]
+    for compiled in (False, True):
+        for weight, count in ranks.run(2, descend, cls, True, compiled, str(tmp_path)):
+            torch.testing.assert_close(weight, wanted, rtol=0, atol=1e-10)
+            assert count == graphs * compiled
+
+
+def every_rule(factor, pending, grad, weight):
+    ops.gram_ema_(factor, grad, 0, weight)
+    ops.gram_ema_(pending, grad, 1, weight)
+    basis, _ = ops.eigenbasis(factor, torch.eye(4, dtype=torch.float64))
+    return ops.inverse_root(factor, 2, 0.1), ops.newton_schulz(ops.project(grad, [basis, None]).T)
+
+
+def compile_twice(cache):
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+    mesh, outcomes = mesh_of(2), []
+    counters.clear()
+    for compiled in (False, True, True):
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        eye = torch.eye(4, dtype=torch.float64)
+        state = place(eye, mesh, [Shard(0)]), place(eye[:2, :2], mesh, [Partial()])
+        grad = place(torch.randn(4, 2, dtype=torch.float64), mesh, [Shard(0)])
+        function = torch.compile(every_rule, fullgraph=True) if compiled else every_rule
+        outcomes.append([*map(gather, (*function(*state, grad, torch.tensor(0.5)), *state))])
+    torch.testing.assert_close(outcomes[1:], [outcomes[0]] * 2)
+    return counters["inductor"]["fxgraph_cache_hit"]
+
+
+def test_ranks_that_share_a_compile_cache_do_not_load_each_others_graph(tmp_path):
+    assert all(ranks.run(2, compile_twice, str(tmp_path)))

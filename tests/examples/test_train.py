@@ -1,0 +1,85 @@
+"""The main job, run as a user runs it."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from examples import train
+
+SCRIPT = Path(train.__file__)
+
+
+def command(tmp_path, *arguments):
+    return [sys.executable, SCRIPT, "--plot", tmp_path / "loss.png", *map(str, arguments)]
+
+
+def run(tmp_path, *arguments):
+    return subprocess.run(
+        command(tmp_path, *arguments), capture_output=True, text=True, timeout=600
+    )
+
+
+def final_losses(result):
+    assert result.returncode == 0, result.stderr
+    return [float(loss) for loss in re.findall(r"\) +(\d\.\d+) +[\d.]+ ms/step", result.stdout)]
+
+
+def test_patched_heavyball_beats_adamw_and_the_curves_are_plotted(tmp_path):
+    ours, *adamw = final_losses(run(tmp_path, "--steps", 60, "--every", 30))
+    assert len(adamw) == 3
+    assert ours < min(adamw)
+    assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_no_patch_shows_the_original_error(tmp_path):
+    result = run(tmp_path, "--no-patch")
+    assert result.returncode != 0
+    assert "got mixed torch.Tensor and DTensor" in result.stderr
+
+
+def test_a_kill_during_a_save_leaves_the_earlier_checkpoint_whole(tmp_path):
+    job = ["--optimizer", "muon", "--steps", 12, "--every", 4, "--adamw-lr"]
+    (wanted,) = final_losses(run(tmp_path, *job))
+    job = ["--checkpoint", tmp_path / "saved", *job]
+    # The second save blocks on this pipe, in place of one rank's file, until it is killed.
+    second = tmp_path / "saved/muon/step-000000008"
+    second.mkdir(parents=True)
+    os.mkfifo(second / "__1_0.distcp")
+    with subprocess.Popen(command(tmp_path, *job), start_new_session=True) as process:
+        while not (second / "__0_0.distcp").exists():
+            assert process.poll() is None
+            time.sleep(0.05)
+        os.killpg(process.pid, signal.SIGKILL)
+    (second / "__1_0.distcp").unlink()
+
+    result = run(tmp_path, "--ranks", 3, "--layout", "fsdp1", *job)
+    assert "resumed from" in result.stdout
+    assert "step-000000004" in result.stdout
+    assert final_losses(result) == pytest.approx([wanted], abs=2e-4)
+    assert [path.name for path in second.parent.iterdir()] == ["step-000000012"]
+
+
+def test_windows_line_ends_and_a_byte_order_mark_change_nothing(tmp_path):
+    text = "Grüße aus der Ferne.\n" * 100
+    (tmp_path / "saved").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert train.read_text(tmp_path / "saved") == text.encode()
+
+
+@pytest.mark.parametrize(
+    ("contents", "cause"),
+    [
+        (b"short", "has 5 bytes"),
+        (("é" * 2000).encode("cp1252"), "byte 0 is not UTF-8"),
+        (("a" * 2000).encode("utf-16-le"), "UTF-16"),
+    ],
+)
+def test_a_text_that_cannot_be_used_is_refused_with_the_cause(tmp_path, contents, cause):
+    (tmp_path / "text").write_bytes(contents)
+    with pytest.raises(ValueError, match=cause):
+        train.read_text(tmp_path / "text")
