@@ -7,7 +7,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 CXX_DIRS := ops kernels tests/kernels
 CXX_FILES := $(shell find $(CXX_DIRS) -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 
-.PHONY: build train test benchmark lint format clean
+.PHONY: build train test sanitize benchmark lint format clean
 
 build: $(BUILD)/installed
 	cmake --build $(BUILD)
@@ -21,6 +21,13 @@ test: build $(VENV)/test.group $(VENV)/heavyball3
 	cmake --build $(BUILD) --target kernel_tests
 	$(BUILD)/tests/kernels/kernel_tests --gtest_brief=1
 	python -m pytest $(ARGS)
+
+sanitize: $(VENV)/build.group
+	cmake -GNinja -S . -B build/sanitize -DSHARDOPT_TESTS=ON -DSHARDOPT_SANITIZE=ON \
+		-DSHARDOPT_CUDA=OFF -DCMAKE_BUILD_TYPE=None \
+		-DTORCH_ROOT=$$(python -c 'import torch; print(torch.__path__[0])')
+	cmake --build build/sanitize --target kernel_tests
+	build/sanitize/tests/kernels/kernel_tests --gtest_brief=1
 
 benchmark: build
 	python -m benchmarks.ops $(ARGS)

@@ -16,14 +16,17 @@ MIN_ROUNDS = 5
 MIN_SAMPLE_SECONDS = 0.005
 
 
+def _now() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
 def _seconds(call: Call, repeats: int) -> float:
-    synchronize = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
-    synchronize()
-    start = time.perf_counter()
+    start = _now()
     for _ in range(repeats):
         call()
-    synchronize()
-    return (time.perf_counter() - start) / repeats
+    return (_now() - start) / repeats
 
 
 def interleaved_seconds(calls: Sequence[Call], budget: float) -> list[float]:

@@ -357,7 +357,7 @@ def main() -> None:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     with tempfile.TemporaryDirectory() as directory:
         arguments = (options, f"file://{directory}/store")
-        torch.multiprocessing.spawn(run_rank, arguments, options.ranks)  # type: ignore[attr-defined]
+        torch.multiprocessing.spawn(run_rank, arguments, options.ranks)  # type: ignore[attr-defined,no-untyped-call]
 
 
 if __name__ == "__main__":

@@ -21,9 +21,9 @@ bool has_shape(const at::Tensor& tensor, c10::SymIntArrayRef shape) {
 
 Checks::Checks(std::string_view op, const Argument& lead) : op_(op), lead_(lead) {
   const at::ScalarType dtype = lead.tensor.scalar_type();
-  require(dtype == at::kFloat || dtype == at::kDouble || dtype == at::kBFloat16 ||
-              dtype == at::kHalf,
-          lead, " has dtype ", dtype, "; pass float32, float64, bfloat16 or float16");
+  require(
+      dtype == at::kFloat || dtype == at::kDouble || dtype == at::kBFloat16 || dtype == at::kHalf,
+      lead, " has dtype ", dtype, "; pass float32, float64, bfloat16 or float16");
   dense_on_device(lead);
 }
 

@@ -55,9 +55,9 @@ void gram_block_ema_(const at::Tensor& block, const at::Tensor& left, const at::
                      int64_t dim, const at::Tensor& weight) {
   const Checks checks("gram_block_ema_", {left, "left"});
   checks.state({block, "block"});
-  checks.require(2 <= block.dim() && block.dim() - 2 <= dim && dim < left.dim() &&
-                     left.dim() == right.dim(),
-                 "dim is out of range");
+  checks.require(
+      2 <= block.dim() && block.dim() - 2 <= dim && dim < left.dim() && left.dim() == right.dim(),
+      "dim is out of range");
   checks.writable({block, "factor"}, {{left, "grad"}, {right, "grad"}});
   lerp_product_(block, kernels::Structure::kDense, left, right, dim, weight);
 }

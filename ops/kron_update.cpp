@@ -132,8 +132,9 @@ std::vector<at::Tensor> kron_terms(at::TensorList factors, const at::Tensor& gra
 }
 
 void kron_descend_(at::TensorList factors, at::TensorList terms, int64_t batch_dims,
-                const at::Tensor& lr) {
-  TORCH_CHECK(terms.size() == factors.size(), "shardopt.kron_descend_: one pair of terms per factor");
+                   const at::Tensor& lr) {
+  TORCH_CHECK(terms.size() == factors.size(),
+              "shardopt.kron_descend_: one pair of terms per factor");
   for (size_t i = 0; i < factors.size(); ++i) {
     for_each_group(factors[i], batch_dims, [&](const Group& group) {
       const at::Tensor factor = group(factors[i]);
@@ -157,7 +158,8 @@ TORCH_LIBRARY_FRAGMENT(shardopt_local, library) {
   define<kron_terms>(library,
                      "kron_terms(Tensor[] factors, Tensor grad, Tensor probe) -> Tensor[]");
   define<kron_descend_>(
-      library, "kron_descend_(Tensor(a!)[] factors, Tensor[] terms, int batch_dims, Tensor lr) -> ()");
+      library,
+      "kron_descend_(Tensor(a!)[] factors, Tensor[] terms, int batch_dims, Tensor lr) -> ()");
 }
 
 }  // namespace shardopt::ops

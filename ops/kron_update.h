@@ -11,13 +11,14 @@ namespace shardopt::ops {
 void kron_update_(at::TensorList factors, const at::Tensor& grad, const at::Tensor& probe,
                   const at::Tensor& lr);
 
-void kron_update_number_(at::TensorList factors, const at::Tensor& grad, const at::Tensor& probe, double lr);
+void kron_update_number_(at::TensorList factors, const at::Tensor& grad, const at::Tensor& probe,
+                         double lr);
 
 // The update in two halves, so that ranks can add up their terms in between. A factor's terms are
 // AAᵀ and BBᵀ, each shaped like the factor, stacked on a new first dimension.
 std::vector<at::Tensor> kron_terms(at::TensorList factors, const at::Tensor& grad,
                                    const at::Tensor& probe);
 void kron_descend_(at::TensorList factors, at::TensorList terms, int64_t batch_dims,
-                const at::Tensor& lr);
+                   const at::Tensor& lr);
 
 }  // namespace shardopt::ops

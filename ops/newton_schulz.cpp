@@ -73,7 +73,8 @@ void multiply_in_place(const at::Tensor& matrix, const Unfolding& x) {
     const kernels::Range span = cols.piece(index, width);
     const at::Tensor part = x.tensor.narrow(cols_dim, span.begin, span.size());
     const at::Tensor product = empty_state(part);
-    kernels::multiply({product, x.batch_dims, x.dim}, matrices(matrix), {part, x.batch_dims, x.dim});
+    kernels::multiply({product, x.batch_dims, x.dim}, matrices(matrix),
+                      {part, x.batch_dims, x.dim});
     part.copy_(product);
   }
 }

@@ -11,7 +11,7 @@ namespace {
 // The kernels write through raw pointers, so autograd has to be told. This runs before a DTensor
 // is unwrapped, and so bumps the version of the tensor that the user holds.
 void bump_written(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-                         torch::jit::Stack* stack) {
+                  torch::jit::Stack* stack) {
   const auto& parameters = op.schema().arguments();
   const auto arguments = torch::jit::last(*stack, parameters.size());
   c10::SmallVector<at::Tensor, 4> written;
@@ -37,7 +37,8 @@ void bump_written(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
 
 }  // namespace
 
-std::string define_schema(torch::Library& library, const char* schema, const std::vector<at::Tag>& tags) {
+std::string define_schema(torch::Library& library, const char* schema,
+                          const std::vector<at::Tag>& tags) {
   const c10::FunctionSchema parsed = torch::schema(schema);
   const std::string name = c10::toString(parsed.operator_name());
   library.def(schema, tags);

@@ -12,7 +12,7 @@ namespace shardopt::ops {
 
 // Defines the schema, with what every op needs from autograd, and returns the op's name.
 std::string define_schema(torch::Library& library, const char* schema,
- const std::vector<at::Tag>& tags = {});
+                          const std::vector<at::Tag>& tags = {});
 
 // One function serves every device, and is the fake kernel too: given meta tensors, it checks its
 // arguments and allocates its results, and stops there.

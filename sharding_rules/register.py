@@ -62,8 +62,8 @@ def _dispatch(
         for index, parameter in enumerate(schema_of(op).arguments)
     } | (kwargs or {})
     for name in CHANGING_SCALARS:
-        if isinstance(arguments.get(name), int | float):
-            arguments[name] = torch.scalar_tensor(arguments[name], dtype=torch.float64)
+        if isinstance(number := arguments.get(name), int | float):
+            arguments[name] = torch.scalar_tensor(number, dtype=torch.float64)
             op = op.overloadpacket.default
     templates = checks.global_results(op, arguments)
     first = checks.check_placed_alike(op, arguments)

@@ -70,7 +70,7 @@ class Sharded(NamedTuple):
             same = Sharded.of(lead, self.mesh).layout == self.layout
             if same and not any(placement.is_partial() for placement in lead.placements):
                 placements = list(lead.placements)
-        order = sorted(range(self.ndim), key=lambda dim: -like.stride(dim))
+        order = sorted(range(self.ndim), key=like.stride().__getitem__, reverse=True)
         local = self.local
         if not local.permute(order).is_contiguous():
             local = torch.empty_permuted(local.shape, order, dtype=local.dtype, device=local.device)

@@ -34,7 +34,8 @@ class Batch {
     Axis& others = x.transposed ? first_.rows : first_.cols;
     for (int64_t dim = 0; dim < x.tensor.dim(); ++dim) {
       Axis& matrix_axis = dim == x.dim ? own : others;
-      (dim < x.batch_dims ? members_ : matrix_axis).append(x.tensor.size(dim), x.tensor.stride(dim));
+      (dim < x.batch_dims ? members_ : matrix_axis)
+          .append(x.tensor.size(dim), x.tensor.stride(dim));
     }
   }
 

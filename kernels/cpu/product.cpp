@@ -151,9 +151,10 @@ class Product {
     const int64_t skipped = terms.begin - depth.begin;
     const T beta = terms.begin == all.begin ? beta_ : T{1};
     const auto multiply_into = [&](T* first, const int64_t* offsets) {
-      simd_.multiply_tiles(terms.size(), rows.data + (skipped * simd_.tile_rows),
-                           cols.data + (skipped * width), width * depth.size(),
-                           {first, offsets, rows.lines.size(), cols.lines.pieces(width), alpha_, beta});
+      simd_.multiply_tiles(
+          terms.size(), rows.data + (skipped * simd_.tile_rows), cols.data + (skipped * width),
+          width * depth.size(),
+          {first, offsets, rows.lines.size(), cols.lines.pieces(width), alpha_, beta});
     };
     T* data = static_cast<T*>(out_.data);
     if (cols.lines.size() >= width && in_place(rows.lines, cols.lines)) {

@@ -37,10 +37,10 @@ class CudaBackend final : public Backend {
                           const at::Tensor& scale) const override {
     if (a.numel() == 0) return;
     AT_DISPATCH_FLOATING_TYPES(a.scalar_type(), "shardopt_difference_and_sum", [&] {
-      C10_CUDA_CHECK(cuda::difference_and_sum(
-          a.mutable_data_ptr<scalar_t>(), b.mutable_data_ptr<scalar_t>(),
-          scale.const_data_ptr<scalar_t>(), a.numel(), a.numel() / scale.numel(),
-          c10::cuda::getCurrentCUDAStream()));
+      C10_CUDA_CHECK(
+          cuda::difference_and_sum(a.mutable_data_ptr<scalar_t>(), b.mutable_data_ptr<scalar_t>(),
+                                   scale.const_data_ptr<scalar_t>(), a.numel(),
+                                   a.numel() / scale.numel(), c10::cuda::getCurrentCUDAStream()));
     });
   }
 

@@ -24,7 +24,8 @@ void balance(at::TensorList factors) {
   for (size_t i = 0; i < factors.size(); ++i) factors[i].mul_(mean.div(peaks[i]));
 }
 
-std::vector<at::Tensor> fitted(at::TensorList old, const at::Tensor& target, int64_t seed, double lr) {
+std::vector<at::Tensor> fitted(at::TensorList old, const at::Tensor& target, int64_t seed,
+                               double lr) {
   std::vector<at::Tensor> factors;
   for (const at::Tensor& factor : old) factors.push_back(factor.clone());
   at::Generator generator = at::globalContext().defaultGenerator(target.device()).clone();

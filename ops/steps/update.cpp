@@ -18,10 +18,10 @@ namespace {
 constexpr int64_t kSmallElements = int64_t{1} << 16;
 
 void check_alike(const at::Tensor& a, const at::Tensor& b) {
-  TORCH_CHECK(a.is_contiguous() && b.is_contiguous() && a.numel() == b.numel() &&
-                  a.device() == b.device(),
-              "shardopt: a step got ", a.sizes(), " on ", a.device(), " beside ", b.sizes(), " on ",
-              b.device(), "; they must be contiguous and alike");
+  TORCH_CHECK(
+      a.is_contiguous() && b.is_contiguous() && a.numel() == b.numel() && a.device() == b.device(),
+      "shardopt: a step got ", a.sizes(), " on ", a.device(), " beside ", b.sizes(), " on ",
+      b.device(), "; they must be contiguous and alike");
 }
 
 kernels::GlobalIndex locate(at::IntArrayRef sizes, at::IntArrayRef start, at::IntArrayRef whole) {
@@ -74,9 +74,9 @@ void apply_update_(const at::Tensor& weight, const at::Tensor& update, double lr
 
 // Returns the update of one piece of a parameter, NaN where the gradient is not finite. Those
 // entries are added to the count `skipped`.
-at::Tensor adam_step_(const at::Tensor& exp_avg, const at::Tensor& exp_avg_sq, const at::Tensor& skipped,
-                      const at::Tensor& grad, int64_t step, double beta1, double beta2,
-                      double eps) {
+at::Tensor adam_step_(const at::Tensor& exp_avg, const at::Tensor& exp_avg_sq,
+                      const at::Tensor& skipped, const at::Tensor& grad, int64_t step, double beta1,
+                      double beta2, double eps) {
   const KernelScope scope(grad);
   at::Tensor update = empty_state(exp_avg).copy_(grad);
   Adam{beta1, beta2, eps}.corrected(step).run(update, exp_avg, exp_avg_sq);
@@ -196,10 +196,11 @@ TORCH_LIBRARY_FRAGMENT(shardopt_local, library) {
   define_step<apply_update_>(library,
                              "apply_update_(Tensor(a!) weight, Tensor update, float lr, "
                              "float decay, int seed, int[] start, int[] whole) -> ()");
-  define_step<adam_step_>(library,
-                          "adam_step_(Tensor(a!) exp_avg, Tensor(b!) exp_avg_sq, Tensor(c!) skipped, "
-"Tensor grad, "
-                          "int step, float beta1, float beta2, float eps) -> Tensor");
+  define_step<adam_step_>(
+      library,
+      "adam_step_(Tensor(a!) exp_avg, Tensor(b!) exp_avg_sq, Tensor(c!) skipped, "
+      "Tensor grad, "
+      "int step, float beta1, float beta2, float eps) -> Tensor");
 }
 
 }  // namespace shardopt::ops::steps

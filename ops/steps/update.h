@@ -22,7 +22,7 @@ struct Matrix {
   // Runs a refresh, which returns new values for `targets`. If it fails, or they are not finite,
   // the old ones stay and that is counted.
   bool try_refresh(at::TensorList targets,
- c10::function_ref<std::vector<at::Tensor>()> refresh) const;
+                   c10::function_ref<std::vector<at::Tensor>()> refresh) const;
 
   // Each dimension's tensor of the `kind`-th kind.
   [[nodiscard]] at::TensorList each_dim(int64_t kind) const {

@@ -172,7 +172,7 @@ def test_unnamed_parameters_draw_the_same_random_numbers_on_any_layout(layout):
 def without_the_model(layout):
     model, _ = layouts.build(layout, SPECS)
     for cls in (shardopt.optim.Shampoo, shardopt.distribute(torch.optim.Adam)):
-        with pytest.raises(ValueError, match="flattened by FSDP1.*pass model="):
+        with pytest.raises(ValueError, match=r"flattened by FSDP1.*pass model="):
             cls(model.parameters())
 
 

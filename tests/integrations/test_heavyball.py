@@ -1,5 +1,6 @@
 """`shardopt.patch` on the real HeavyBall 0.18.7 and 3.2."""
 
+import copy
 import sys
 import types
 from unittest import mock
@@ -53,22 +54,28 @@ def test_the_users_error_is_there_until_the_patch():
     assert ranks.run(2, users_first_step, True) == [None, None]
 
 
-def run_exported(release, name, layout):
+def run_exported(release, name, layout, resume_at=None):
     with heavyball(release) as module, shardopt.patch(module):
         model, extras = layouts.build(layout, SPECS)
         params = list(model.parameters())
+
+        def build():
+            if name != "SplitOpt":
+                return getattr(module, name)(params, **extras)
+            parts = [(params[:3], module.Muon), (params[3:], module.AdamW)]
+            return module.SplitOpt([{"params": p, "optimizer": cls} for p, cls in parts])
+
         try:
-            if name == "SplitOpt":
-                parts = [(params[:3], module.Muon), (params[3:], module.AdamW)]
-                optimizer = module.SplitOpt([{"params": p, "optimizer": cls} for p, cls in parts])
-            else:
-                optimizer = getattr(module, name)(params, **extras)
+            optimizer = build()
         except NotImplementedError as error:
             return str(error)
         for step in range(5):
+            if step == resume_at:
+                state, optimizer = copy.deepcopy(optimizer.state_dict()), build()
+                optimizer.load_state_dict(state)
             optimizer.step(lambda step=step: model(step).backward())
             model.zero_grad()
-        if hasattr(optimizer, "eval"):
+        if hasattr(getattr(optimizer, "wrapped_optimizer", optimizer), "eval"):
             optimizer.eval()
     return whole_weights(model)
 
@@ -77,8 +84,8 @@ def run_exported(release, name, layout):
 def test_every_exported_optimizer_matches_one_process_or_refuses_by_name(release, name):
     wanted = ranks.run(1, run_exported, release, name, None)[0]
     assert isinstance(wanted, dict)  # in one process nothing is refused
-    for size in (2, 3):
-        results = ranks.run(size, run_exported, release, name, "fsdp2")
+    for size, resume_at in ((2, 3), (3, None)):
+        results = ranks.run(size, run_exported, release, name, "fsdp2", resume_at)
         if name in REFUSED:
             assert all(f"heavyball.{name} cannot take sharded" in message for message in results)
         else:
@@ -112,6 +119,10 @@ def unpatched(release, name, layer, **options):
     return weights[f"{layer}.weight"]
 
 
+def unaliased_matmul(a, b, out):
+    return out.copy_((a @ b).view(out.shape))
+
+
 OLD_MATRIX_CLASSES = [n for n in exported("0.18") if "SOAP" in n or "PSGD" in n or "PAdam" in n]
 
 
@@ -123,8 +134,9 @@ def test_the_patch_keeps_the_librarys_arithmetic(release, name):
     options = {"merge_dims": False} if "SOAP" in name else {}
     patched = train(f"{release}:{name}", None, specs=FULL_RANK, **options)
     for layer in FULL_RANK:
-        # Two of these read a cache before they write it; the patch starts it at zero.
-        with mock.patch.object(torch, "empty_like", torch.zeros_like):
+        # The library reads a cache before writing it, and on a CPU its Kron bound is garbage, from
+        # a product that overwrites its own input. Compare with what it means.
+        with mock.patch.multiple(torch, empty_like=torch.zeros_like, matmul=unaliased_matmul):
             wanted = unpatched(release, name, layer, **options)
         # 0.18 rounds to bf16 at random, so any real difference would flip whole steps of 2^-8.
         torch.testing.assert_close(patched[f"{layer}.weight"], wanted, rtol=0, atol=1e-5)

@@ -60,16 +60,21 @@ class StripsOnHost final : public Backend {
   }
 };
 
+std::vector<std::string> available_backends() {
+  std::vector<std::string> names{"strips", "baseline", "wide_tiles"};
+  const std::string best = at::get_cpu_capability();
+  if (best.starts_with("AVX")) names.emplace_back("avx2");
+  if (best == "AVX512") names.emplace_back("avx512");
+  return names;
+}
+
 std::unique_ptr<Backend> backend_named(const std::string& name) {
   if (name == "strips") return std::make_unique<StripsOnHost>();
-  if (name == "baseline") return cpu::make_backend(cpu::kBaseline);
-  if (name == "wide_tiles") return cpu::make_backend(cpu::kWideTiles);
 #ifdef __x86_64__
-  const std::string best = at::get_cpu_capability();
-  if (name == "avx2" && best.starts_with("AVX")) return cpu::make_backend(cpu::kAvx2);
-  if (name == "avx512" && best == "AVX512") return cpu::make_backend(cpu::kAvx512);
+  if (name == "avx2") return cpu::make_backend(cpu::kAvx2);
+  if (name == "avx512") return cpu::make_backend(cpu::kAvx512);
 #endif
-  return nullptr;
+  return cpu::make_backend(name == "baseline" ? cpu::kBaseline : cpu::kWideTiles);
 }
 
 at::Tensor written_out(const Unfolding& x) {
@@ -84,7 +89,6 @@ class Kernels : public testing::TestWithParam<std::tuple<std::string, at::Scalar
  protected:
   void SetUp() override {
     backend_ = backend_named(std::get<0>(GetParam()));
-    if (backend_ == nullptr) GTEST_SKIP() << "this machine lacks the instruction set";
     at::set_num_threads(std::get<2>(GetParam()));
     at::manual_seed(0);
   }
@@ -203,7 +207,8 @@ TEST_P(Kernels, SolvesAlongEachDimension) {
       shape[dim] = size;
       const Unfolding x{random(shape), 1, dim};
       const Unfolding lower = upper(size).t();
-      const at::Tensor want = at::linalg_solve_triangular(written_out(lower), written_out(x), false);
+      const at::Tensor want =
+          at::linalg_solve_triangular(written_out(lower), written_out(x), false);
       backend().solve(x, lower);
       expect_close(written_out(x), want);
     }
@@ -212,7 +217,8 @@ TEST_P(Kernels, SolvesAlongEachDimension) {
 
 TEST_P(Kernels, SquaredRowNormsAlongEachDimension) {
   const at::Tensor tensor = random({2, 45, 30, 71});
-  for (const Unfolding& x : {Unfolding{tensor, 1, 1}, {tensor, 1, 2}, {tensor, 0, 3}, {tensor, 3, 3}}) {
+  for (const Unfolding& x :
+       {Unfolding{tensor, 1, 1}, {tensor, 1, 2}, {tensor, 0, 3}, {tensor, 3, 3}}) {
     expect_close(backend().squared_row_norms(x), written_out(x).square().sum(-1));
   }
 }
@@ -230,7 +236,7 @@ TEST_P(Kernels, DifferenceAndSumScalesEachMatrix) {
 
 INSTANTIATE_TEST_SUITE_P(
     Each, Kernels,
-    testing::Combine(testing::Values("baseline", "avx2", "avx512", "wide_tiles", "strips"),
+    testing::Combine(testing::ValuesIn(available_backends()),
                      testing::Values(at::kFloat, at::kDouble), testing::Values(1, 3)));
 
 }  // namespace

@@ -134,7 +134,8 @@ def tensors_of(optimizer):
 
 def edit_header(state, **changes):
     entry = state["state"][max(state["state"])]
-    entry["header"] = json.dumps(json.loads(entry["header"]) | changes)
+    header = json.loads(bytes(entry["header"].tolist())) | changes
+    entry["header"] = torch.tensor(list(json.dumps(header).encode()), dtype=torch.uint8)
     return state
 
 
@@ -206,10 +207,13 @@ def test_fsdp1s_own_calls_point_to_ours(layout):
     ranks.run(2, through_fsdp1, layout)
 
 
+SMALL = ("header", "counts")
+
+
 def shares():
     training = Training(shardopt.optim.SOAP, "SOAP", "fsdp2", {"big": Spec((64, 64))})
     entry = training.optimizer.state_dict()["state"][0]
-    return {t.to_local().numel() / t.numel() for t in entry.values() if torch.is_tensor(t)}
+    return {t.to_local().numel() / t.numel() for key, t in entry.items() if key not in SMALL}
 
 
 def test_each_rank_saves_only_its_share():

@@ -9,7 +9,7 @@ class Collectives(TorchDispatchMode):
     """Records the name of each collective."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.names: list[str] = []
 
     def __torch_dispatch__(

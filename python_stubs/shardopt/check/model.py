@@ -33,7 +33,7 @@ def _generator(*parts: object) -> torch.Generator:
 
 
 def gradient(name: str, shape: tuple[int, ...], step: int) -> Tensor:
-    """Small multiples of 12, whose sums and averages over 2, 3 or 4 ranks are exact even in bf16."""
+    """Small multiples of 12: their sums and means over 2, 3 or 4 ranks are exact, even in bf16."""
     return torch.randint(-20, 21, shape, generator=_generator(name, step)) * (12 / 1024)
 
 

@@ -12,7 +12,7 @@ from torch.distributed import ProcessGroup
 
 from shardopt._torch_private import local_of
 from shardopt.distributed import groups
-from shardopt.distributed.weights import Reader, Weight
+from shardopt.distributed.weights import Reader, Weight, unpack
 
 
 def _local_total(weights: Sequence[Weight], norm_type: float, stage_size: int) -> Tensor:
@@ -66,9 +66,8 @@ def clip_grad_norm_(
     Every rank of `group` (by default, every rank) must call this, with its own parameters. `model`
     is the FSDP1 root. Returns the norm before clipping, as a plain tensor.
     """
-    if isinstance(params, nn.Module):
-        params, model = params.named_parameters(), params
-    given = [params] if isinstance(params, Tensor) else list(params)
+    listed, model = unpack(params, model)
+    given = [listed] if isinstance(listed, Tensor) else list(listed)
     pairs = [item if isinstance(item, tuple) else ("", item) for item in given]
     weights = Reader(model, None).read([p for _, p in pairs], [name for name, _ in pairs])
     norm_type = float(norm_type)

@@ -99,7 +99,7 @@ class Exchange:
     def _start(self, send: Parcel, receive: Parcel) -> dist.Work | None:
         if self.group is None:
             return None
-        work: dist.Work = dist.all_to_all_single(
+        work: dist.Work | None = dist.all_to_all_single(
             receive.buffer, send.buffer, receive.sizes, send.sizes, self.group, async_op=True
         )
         return work

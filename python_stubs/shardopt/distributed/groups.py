@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
@@ -34,7 +34,8 @@ def group_for(ranks: Ranks) -> ProcessGroup:
     ranks_of(dist.group.WORLD)
     known = _known[dist.group.WORLD]
     if ranks not in known:
-        known[ranks] = dist.new_group(list(ranks), use_local_synchronization=True)
+        group = dist.new_group(list(ranks), use_local_synchronization=True)
+        known[ranks] = cast(ProcessGroup, group)
     return known[ranks]
 
 

@@ -81,7 +81,7 @@ class Roster:
 
     def gather(self, own: Mapping[Weight, T]) -> dict[Weight, list[T]]:
         """For each weight, what each of its ranks has to say about it. Collective."""
-        gathered = {}
+        gathered: dict[Weight, list[T]] = {}
         for (ranks, _), exchange in sorted(self.exchanges.items()):
             replies = groups.gather(ranks, [own[weight] for weight in exchange.weights])
             gathered |= dict(

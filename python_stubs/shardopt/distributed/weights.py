@@ -8,7 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -148,6 +148,13 @@ def _from_flat_member(member: FlatMember) -> Weight:
                 )
         offset += run.numel
     return Weight(member.param, shape, pieces, groups.product_of(axes), shards, member.device)
+
+
+def unpack(params: Any, model: nn.Module | None) -> tuple[Any, nn.Module | None]:
+    """A module given for the parameters stands for its named parameters, and for the model."""
+    if not isinstance(params, nn.Module):
+        return params, model
+    return params.named_parameters(), params if model is None else model
 
 
 class Reader:

@@ -12,14 +12,14 @@ from shardopt.distributed.boxes import Box, Shape
 from shardopt.distributed.checkpoint import Spread
 from shardopt.distributed.plan import Unit
 from shardopt.distributed.roster import Roster
-from shardopt.distributed.weights import Reader, Weight
+from shardopt.distributed.weights import Reader, Weight, unpack
 from shardopt.optim._common import Group, Params, is_trained
 from shardopt.optim._matching import Entry, Header
 from shardopt.optim._matrices import matrix_boxes, matrix_shape
 from shardopt.optim._options import check_options
 from shardopt.optim._roles import Roles
 from shardopt.optim._sharded import Counts, ShardedOptimizer, sort_by_name
-from shardopt.optim._state import Batch, Slot, WeightState
+from shardopt.optim._state import COUNTS, Batch, Slot, WeightState
 from shardopt.optim._step import Step
 
 # A factor with a longer side would take over 4 GiB, and hours to decompose.
@@ -52,8 +52,7 @@ class MatrixOptimizer(ShardedOptimizer):
         self, params: Params, defaults: Group, model: nn.Module | None, group: ProcessGroup | None
     ) -> None:
         self._roles = Roles(params) if isinstance(params, nn.Module) else None
-        if isinstance(params, nn.Module):
-            params, model = params.named_parameters(), params if model is None else model
+        listed, model = unpack(params, model)
         self._reader = Reader(model, group)
         self._roster = Roster(channels=1)
         # Each weight's group, and the options that the module implies for it.
@@ -61,7 +60,7 @@ class MatrixOptimizer(ShardedOptimizer):
         self._states: dict[Weight, WeightState] = {}
         self._built = False
         shared = {"algorithm": self.algorithm, "batch_dims": 0, "split": None}
-        super().__init__(params, shared | defaults)
+        super().__init__(listed, shared | defaults)
         self._built = True
         self._adopt_trained()
 
@@ -103,7 +102,7 @@ class MatrixOptimizer(ShardedOptimizer):
                 f"of state; set {limit} to at most {MAX_SIDE}, or give it algorithm='adamw'"
             )
         flops = sum(side * (box.numel + side**2 / 4) for side in sides)
-        return Unit(weight, box, flops, size), slots
+        return Unit(weight, box, flops, size), {"counts": COUNTS, **slots}
 
     def _plan(self, weight: Weight) -> dict[Unit, dict[str, Slot]]:
         options = self._options(weight)
@@ -127,7 +126,7 @@ class MatrixOptimizer(ShardedOptimizer):
 
     def _counts(self, weight: Weight) -> Counts:
         state = self._states[weight]
-        counts = [own.tolist() for own in state.counts.values()]
+        counts = [own["counts"].tolist() for own in state.matrices.values()]
         return Counts(
             sum(own[1] for own in counts) + int(state.skipped_entries),
             sum(own[2] for own in counts),
@@ -145,24 +144,16 @@ class MatrixOptimizer(ShardedOptimizer):
         return self._states[weight].spreads(self._roster.holders[weight.name])
 
     def _saved(self) -> dict[Weight, tuple[Header, dict[str, Spread]]]:
-        own = {
-            weight: (
-                s.step,
-                int(s.skipped_entries),
-                {u.box: c.tolist() for u, c in s.counts.items()},
-            )
-            for weight, s in self._states.items()
-        }
+        own = {weight: (s.step, int(s.skipped_entries)) for weight, s in self._states.items()}
         saved = {}
         for weight, replies in self._roster.gather(own).items():
             state = self._states[weight]
-            steps, skipped, counts = zip(*replies, strict=True)
+            steps, skipped = zip(*replies, strict=True)
             header = {
                 "step": max(steps),
                 "since_refresh": state.since_refresh,
                 "stream": state.stream,
                 "skipped_entries": sum(skipped),
-                "counts": [counts[unit.owner][unit.box] for unit in state.slots],
             }
             saved[weight] = header, self._expected(weight, header)
         return saved
@@ -176,6 +167,3 @@ class MatrixOptimizer(ShardedOptimizer):
             state.stream = header["stream"]
             is_first = groups.my_rank() == weight.ranks[0]
             state.skipped_entries.fill_(header["skipped_entries"] if is_first else 0)
-            for unit, counts in zip(state.slots, header["counts"], strict=True):
-                if unit in state.counts:
-                    state.counts[unit].copy_(state.counts[unit].new_tensor(counts))

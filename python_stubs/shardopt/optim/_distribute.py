@@ -1,6 +1,5 @@
 """Runs an unmodified optimizer class on whole parameters at their owners."""
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeVar, cast
 
@@ -15,7 +14,7 @@ from shardopt.distributed.boxes import Box
 from shardopt.distributed.checkpoint import Spread
 from shardopt.distributed.plan import Unit
 from shardopt.distributed.roster import Roster
-from shardopt.distributed.weights import Reader, Weight
+from shardopt.distributed.weights import Reader, Weight, unpack
 from shardopt.optim._call import Call
 from shardopt.optim._common import Group, Params, group_options, is_trained
 from shardopt.optim._matching import Entry, Header, refusal
@@ -60,8 +59,7 @@ class Distributed(ShardedOptimizer):
     ) -> None:
         if isinstance(params, Tensor):
             raise TypeError("params must be an iterable of tensors or groups, not one tensor")
-        if isinstance(params, nn.Module):
-            params, model = params.named_parameters(), params if model is None else model
+        listed, model = unpack(params, model)
         self._arguments = args, kwargs
         self._reader, self._roster = Reader(model, group), Roster(channels=2)
         self._stand_ins: dict[Tensor, Weight] = {}
@@ -74,7 +72,7 @@ class Distributed(ShardedOptimizer):
         self._built = False
 
         # The wrapped constructor checks its arguments on every rank, and sees true shapes.
-        given: list[Any] = list(params)
+        given: list[Any] = list(listed)
         if given and isinstance(given[0], dict):
             stand_ins: Any = [self._with_stand_ins(each, True) for each in given]
         else:
@@ -214,7 +212,7 @@ class Distributed(ShardedOptimizer):
                 own[weight]["skipped"] = owned.skipped
         saved = {}
         for weight, replies in self._roster.gather(own).items():
-            header = next(filter(None, replies), {"length": 0, "room": 1})
+            header: Header = next(filter(None, replies), None) or {"length": 0, "room": 1}
             header["stream"], header["step"] = self._streams[weight]
             saved[weight] = header, self._spread(weight, header, data.get(weight))
         return saved
@@ -250,11 +248,15 @@ def _collective(name: str) -> Callable[..., Distributed]:
     return method
 
 
-@functools.cache
+_classes: dict[tuple[type, type], type[Distributed]] = {}
+
+
 def distributed_class(cls: type[Optimizer], mixin: type[Distributed]) -> type[Distributed]:
-    methods = {name: _collective(name) for name in WEIGHT_METHODS if hasattr(cls, name)}
-    namespace = {"wrapped": cls, "__module__": cls.__module__, "__doc__": cls.__doc__, **methods}
-    return cast(type[Distributed], type(cls.__name__, (mixin, cls), namespace))
+    if (cls, mixin) not in _classes:
+        methods = {name: _collective(name) for name in WEIGHT_METHODS if hasattr(cls, name)}
+        namespace = {"wrapped": cls, "__module__": cls.__module__, "__doc__": cls.__doc__}
+        _classes[cls, mixin] = type(cls.__name__, (mixin, cls), namespace | methods)
+    return _classes[cls, mixin]
 
 
 def distribute(cls: type[T]) -> Callable[..., T]:

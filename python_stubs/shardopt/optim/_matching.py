@@ -4,12 +4,16 @@ import json
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
+import torch
+from torch import Tensor
+
 from shardopt.distributed import checkpoint
 from shardopt.distributed.checkpoint import Spread
 from shardopt.distributed.weights import Weight
 from shardopt.optim._common import Group, group_options
 
 FORMAT = 1
+HEADER_BYTES = 512
 
 Header: TypeAlias = dict[str, Any]
 Entry: TypeAlias = dict[str, Any]
@@ -25,10 +29,20 @@ def refusal(cause: str) -> ValueError:
     return ValueError(f"cannot load this optimizer state: {cause}. Nothing was changed.")
 
 
+def encode_header(identity: Header, rest: Header) -> Tensor:
+    """A tensor, since PyTorch's flattened mode takes no strings. Its size must not change."""
+    size = HEADER_BYTES * (2 + len(json.dumps(identity)) // HEADER_BYTES)
+    text = json.dumps({"format": FORMAT, **identity, **rest}).ljust(size)
+    return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+
+
 def _header_of(key: object, entry: Any) -> Header:
-    if not isinstance(entry, Mapping) or not isinstance(entry.get("header"), str):
+    if not isinstance(entry, Mapping) or not isinstance(entry.get("header"), Tensor):
         raise refusal(f"the state for {key} has no header, so no shardopt optimizer wrote it")
-    header: Header = json.loads(entry["header"])
+    try:
+        header: Header = json.loads(bytes(entry["header"].tolist()))
+    except (TypeError, ValueError):
+        raise refusal(f"the header for {key} is damaged") from None
     if header["format"] > FORMAT:
         raise refusal(
             f"it has format {header['format']}, and this shardopt reads up to {FORMAT}; upgrade it"
@@ -78,7 +92,8 @@ def match(
     if extra := [str(headers[key]["name"] or key) for key in state.keys() - set(keys.values())]:
         raise refusal(f"it has state for {', '.join(sorted(extra))}, which is not trained here")
 
-    entries, options = {}, {}
+    entries = {}
+    options: dict[int, Group] = {}
     for weight, key in keys.items():
         header, expected = headers[key], expectations[weight]
         for field, own in json.loads(json.dumps(expected.identity)).items():

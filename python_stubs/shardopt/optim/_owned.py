@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from shardopt._torch_private import tree_leaves
 from shardopt.optim._common import Group, group_options
 
 OWN_ATTRIBUTES = ("state", "param_groups", "defaults")
@@ -40,9 +41,16 @@ def _data_in(entries: Group) -> Group:
     return {name: value for name, value in entries.items() if _is_data(value)}
 
 
+def _same(a: Any, b: Any) -> bool:
+    """Tensors by identity: an instance shares the user's, and so sees it change in place."""
+    if a is b:
+        return True
+    return _is_data([a, b]) and not any(map(torch.is_tensor, tree_leaves([a, b]))) and a == b
+
+
 def changes(now: Group, seen: Group) -> Group:
-    """The entries of `now` that were assigned since `seen`, which is brought up to date."""
-    changed = {k: value for k, value in now.items() if k not in seen or seen[k] is not value}
+    """The entries of `now` that differ from `seen`, which is brought up to date."""
+    changed = {k: value for k, value in now.items() if k not in seen or not _same(seen[k], value)}
     seen.update(changed)
     return changed
 
@@ -81,6 +89,7 @@ class Owned:
             ],
             "groups": [_data_in(group_options(group)) for group in optimizer.param_groups],
             "attributes": _data_in(attributes),
+            "followed": _data_in(self.seen_options),
             "streams": {k: v.getstate() for k, v in attributes.items() if type(v) is random.Random},
         }
         torch.save(contents, file)
@@ -107,5 +116,6 @@ class Owned:
         for group, saved in zip(optimizer.param_groups, contents["groups"], strict=True):
             group.update(saved)
         vars(optimizer).update(contents["attributes"])
+        self.seen_options |= contents["followed"]
         for name, state in contents["streams"].items():
             getattr(optimizer, name).setstate(state)

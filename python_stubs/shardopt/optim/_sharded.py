@@ -3,7 +3,6 @@
 docs/checkpoints.md describes the format.
 """
 
-import json
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -23,7 +22,7 @@ from shardopt.distributed.checkpoint import Spread
 from shardopt.distributed.roster import Roster
 from shardopt.distributed.weights import WRAPPERS, Weight
 from shardopt.optim._common import Group, group_options
-from shardopt.optim._matching import FORMAT, Entry, Expectation, Header, match
+from shardopt.optim._matching import Entry, Expectation, Header, encode_header, match
 
 # Stands for an option that is code, which a checkpoint does not hold. A load leaves it as it is.
 NOT_SAVED = "<function>"
@@ -117,8 +116,8 @@ class ShardedOptimizer(Optimizer):
         self._adopt_trained()
         entries = {}
         for weight, (counters, spreads) in self._in_order(self._saved()).items():
-            header = {"format": FORMAT, "name": weight.saved_name, **self._identity(weight)}
-            entries[weight] = {"header": json.dumps(header | counters)}
+            rest = {"name": weight.saved_name, **counters}
+            entries[weight] = {"header": encode_header(self._identity(weight), rest)}
             entries[weight] |= {name: checkpoint.export(s, weight) for name, s in spreads.items()}
         return entries
 

@@ -23,10 +23,18 @@ class Slot(NamedTuple):
     fill: float = 0
     square: bool = False
 
+    def dtype(self, weight: Weight) -> torch.dtype:
+        return torch.int64 if self is COUNTS else weight.state_dtype
+
     def make(self, weight: Weight) -> Tensor:
-        tensor = torch.zeros(self.shape, dtype=weight.state_dtype, device=weight.param.device)
+        device = "cpu" if self is COUNTS else weight.param.device
+        tensor = torch.zeros(self.shape, dtype=self.dtype(weight), device=device)
         (tensor.diagonal() if self.square else tensor).fill_(self.fill)
         return tensor
+
+
+# Steps taken, steps skipped and failed refreshes, which the fused steps count on the host.
+COUNTS = Slot((3,))
 
 
 class Batch(NamedTuple):
@@ -47,8 +55,6 @@ class WeightState:
         self.weight, self.slots = weight, slots
         # Every rank keeps these three. `stream` names the weight's random numbers.
         self.step, self.since_refresh, self.stream = 0, 0, weight.name
-        # Steps taken, steps skipped and failed refreshes, as the fused steps count them.
-        self.counts = {unit: torch.zeros(3, dtype=torch.int64, device="cpu") for unit in owned}
         self.matrices = {u: {n: slot.make(weight) for n, slot in slots[u].items()} for u in owned}
         self.moments = [
             {name: Slot(piece.box.size).make(weight) for name in MOMENTS}
@@ -79,7 +85,7 @@ class WeightState:
                     owners[box] = [unit.owner]
                 if box.numel and unit in self.matrices:
                     local[box] = self.matrices[unit][name].view(-1)
-            spreads[name] = Spread((length,), weight.state_dtype, owners, local)
+            spreads[name] = Spread((length,), slots[name].dtype(weight), owners, local)
         return spreads
 
 

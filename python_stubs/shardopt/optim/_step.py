@@ -61,7 +61,7 @@ class Step:
             for unit in members:
                 state, options = self.states[unit.weight], self.options[unit.weight]
                 batch.grads.append(units[unit][0].view(matrix_shape(unit.box, options)))
-                batch.states.extend([state.counts[unit], *state.matrices[unit].values()])
+                batch.states.extend(state.matrices[unit].values())
                 batch.refreshes.append(unit.weight in self.refreshed)
                 batch.seeds.append(
                     seed_for(options["seed"], state.stream, state.step, unit.box.start)
