@@ -36,9 +36,12 @@ lint: build $(VENV)/lint.group
 	ruff check .
 	ruff format --check .
 	mypy
+	@# clang-tidy's wheel has no omp.h, so it borrows the compiler's, less one GCC-only attribute.
+	mkdir -p $(BUILD)/openmp
+	sed 's/, __malloc__ (omp_free)//' $$($(CXX) -print-file-name=include/omp.h) > $(BUILD)/openmp/omp.h
 	clang-format --dry-run --Werror $(CXX_FILES)
 	cmake -S . -B $(BUILD) -DSHARDOPT_TESTS=ON
-	run-clang-tidy.py -quiet -p $(BUILD) '$(CURDIR)/(ops|kernels|tests)/.*\.cpp$$'
+	run-clang-tidy.py -quiet -p $(BUILD) -extra-arg=-isystem$(abspath $(BUILD))/openmp '$(CURDIR)/(ops|kernels|tests)/.*\.cpp$$'
 
 format: $(VENV)/lint.group
 	ruff format .

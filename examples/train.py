@@ -130,14 +130,15 @@ def make_optimizer(name: str, lr: float, model: nn.Module, options: argparse.Nam
     if name.startswith("heavyball"):
         import heavyball
 
+        params = model.named_parameters()  # names let a checkpoint move between layouts
         if options.patch:
             shardopt.patch(heavyball)
         else:
             extras = {}
         if name == "heavyball-kron":
-            return heavyball.ForeachPSGDKron(model.parameters(), lr=lr, **extras)
+            return heavyball.ForeachPSGDKron(params, lr=lr, **extras)
         return heavyball.PrecondSchedulePaLMForeachSOAP(
-            model.parameters(), lr=lr, betas=(0.9, 0.95), weight_decay=0.1, foreach=True, **extras
+            params, lr=lr, betas=(0.9, 0.95), weight_decay=0.1, foreach=True, **extras
         )
     if name == "muon":
         extras["adjust_lr_fn"] = "match_rms_adamw"  # so that one rate suits it and AdamW

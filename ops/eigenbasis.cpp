@@ -43,8 +43,8 @@ void decompose_into(const Result& result, const at::Tensor& factor) {
 }
 
 // `powers` holds factor · previous, transposed, and is used up.
-void refresh_into(const Result& result, at::Tensor powers, const at::Tensor& previous) {
-  at::Tensor products = result.vectors;
+void refresh_into(const Result& result, const at::Tensor& powers, const at::Tensor& previous) {
+  const at::Tensor& products = result.vectors;
   const at::Tensor estimates = products.copy_(previous.mT()).mul_(powers).sum(-1);
   result.order.copy_(estimates.argsort(/*stable=*/true, -1, /*descending=*/true));
   take_rows(result.vectors, powers, result.order);
@@ -86,7 +86,8 @@ std::tuple<at::Tensor, at::Tensor> eigenbasis_from_power(const at::Tensor& power
 
 TORCH_LIBRARY_FRAGMENT(shardopt, library) {
   define<eigenbasis>(library,
-                     "eigenbasis(Tensor factor, Tensor? previous=None) -> (Tensor, Tensor)");
+                     "eigenbasis(Tensor factor, Tensor? previous=None) -> (Tensor, Tensor)",
+                     {at::Tag::cudagraph_unsafe});
 }
 
 TORCH_LIBRARY_FRAGMENT(shardopt_local, library) {

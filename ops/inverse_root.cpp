@@ -29,7 +29,8 @@ at::Tensor inverse_root(const at::Tensor& factor, double root, double eps) {
 }
 
 TORCH_LIBRARY_FRAGMENT(shardopt, library) {
-  define<inverse_root>(library, "inverse_root(Tensor factor, float root, float eps) -> Tensor");
+  define<inverse_root>(library, "inverse_root(Tensor factor, float root, float eps) -> Tensor",
+                       {at::Tag::cudagraph_unsafe});
 }
 
 }  // namespace shardopt::ops

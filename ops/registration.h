@@ -17,8 +17,9 @@ std::string define_schema(torch::Library& library, const char* schema,
 // One function serves every device, and is the fake kernel too: given meta tensors, it checks its
 // arguments and allocates its results, and stops there.
 template <auto kFunction>
-void define(torch::Library& library, const char* schema) {
-  const std::string name = define_schema(library, schema, {at::Tag::pt2_compliant_tag});
+void define(torch::Library& library, const char* schema, std::vector<at::Tag> tags = {}) {
+  tags.push_back(at::Tag::pt2_compliant_tag);
+  const std::string name = define_schema(library, schema, tags);
   for (const auto key : {c10::DispatchKey::CompositeExplicitAutograd, c10::DispatchKey::Meta}) {
     library.impl(name.c_str(), torch::dispatch(key, TORCH_FN(kFunction)));
   }

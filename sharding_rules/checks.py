@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from shardopt._torch_private import OpOverload, is_fake, local_of, schema_of, untraced
+from shardopt._torch_private import OpOverload, base_of, is_fake, local_of, schema_of, untraced
 from shardopt.sharding_rules.sharded import Sharded
 
 LOCAL = torch.ops.shardopt_local
@@ -50,9 +50,11 @@ def _tensors_in(name: str, value: Any) -> dict[str, Tensor]:
 
 
 def _overlap(a: Tensor, b: Tensor) -> bool:
-    if a.untyped_storage() is b.untyped_storage() and a.untyped_storage().nbytes() == 0:
-        return True  # an empty shard of what overlaps on the other ranks
-    return bool(LOCAL.overlap(a, b))
+    # The first test gives the same answer on a rank whose shards are empty.
+    base = base_of(a)
+    if base is base_of(b) and base.numel() in (a.numel(), b.numel()):
+        return a.numel() > 0 and b.numel() > 0
+    return bool(LOCAL.overlap(local_of(a), local_of(b)))
 
 
 def check_placed_alike(op: OpOverload, arguments: Mapping[str, Any]) -> DTensor:
@@ -88,11 +90,10 @@ def check_placed_alike(op: OpOverload, arguments: Mapping[str, Any]) -> DTensor:
             raise refusal(f"{name} {error}") from None
 
     for name in written if not is_fake(local_of(lead)) else ():
-        target = local_of(tensors[name])
-        if LOCAL.overlaps_itself(target):
+        if LOCAL.overlaps_itself(local_of(tensors[name])):
             raise refusal(f"{name} overlaps itself in memory; pass a clone")
         for other_name, other in tensors.items():
-            if other_name != name and other.numel() and _overlap(target, local_of(other)):
+            if other_name != name and _overlap(tensors[name], other):
                 raise refusal(
                     f"{name} is written but overlaps {other_name} in memory; pass a clone of one"
                 )

@@ -33,7 +33,7 @@ SHARDOPT_ELEMENTWISE void blend(V& out, const V& product, T alpha, T beta) {
   if (beta == 0) {
     out = alpha * product;
   } else {
-    out = alpha * product + beta * out;
+    out = (alpha * product) + (beta * out);
   }
 }
 

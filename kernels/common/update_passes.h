@@ -38,7 +38,7 @@ struct AdamPass {
 // weight ← keep · weight − lr · update.
 template <class T>
 SHARDOPT_ELEMENTWISE T stepped(T weight, T update, T keep, T lr) {
-  return update == update ? (keep * weight) - (lr * update) : weight;
+  return std::isnan(update) ? weight : (keep * weight) - (lr * update);
 }
 
 template <class T>
@@ -92,6 +92,7 @@ struct RoundedStepPass {
     memcpy(&value, &bits, sizeof bits);
     value = stepped(value, update[i], keep, lr);
     memcpy(&bits, &value, sizeof bits);
+    if (std::isnan(value)) bits = 0x7fc00000U;  // a GPU's NaN is all ones, and would carry to −0
     weight[i] = (bits + static_cast<uint32_t>(random_bits(seed, global(i)) >> 48U)) >> 16U;
   }
 };

@@ -34,7 +34,7 @@ void write_back(const Unfolding& x, const at::Tensor& flat) {
 }
 
 at::Tensor block(const at::Tensor& flat, Structure structure, Range rows, Range cols) {
-  const at::Tensor view = flat.slice(1, rows.begin, rows.end).slice(2, cols.begin, cols.end);
+  at::Tensor view = flat.slice(1, rows.begin, rows.end).slice(2, cols.begin, cols.end);
   if (holds_all(structure, rows, cols)) return view;
   const int64_t diagonal = rows.begin - cols.begin;
   return structure == Structure::kLower ? view.tril(diagonal) : view.triu(diagonal);

@@ -18,6 +18,7 @@ Range tiles_reached(Structure structure, Range depth, Range lines, int64_t tile)
 }
 
 constexpr int64_t kMirrorWidth = 16;
+constexpr int64_t kTaskCols = 2 * int64_t{kMaxTileCols};
 
 // Copies the entries above the diagonal in `cols` to their places below it.
 template <class T>
@@ -90,8 +91,7 @@ class Product {
 
     // Threads share the packed rows and pack their own columns. Narrow outputs split by rows too.
     const int64_t wanted = threads_ == 1 ? 1 : 4 * threads_;
-    const int64_t width =
-        std::min(kColBlock<T>, cols.pieces(2 * kMaxTileCols * wanted) * 2 * kMaxTileCols);
+    const int64_t width = std::min(kColBlock<T>, cols.pieces(kTaskCols * wanted) * kTaskCols);
     const int64_t col_tasks = cols.pieces(width);
     const int64_t row_tasks = Range{0, threads_}.pieces(col_tasks);
     const int64_t task_rows = rows.pieces(height * row_tasks) * height;

@@ -2,11 +2,12 @@
 // built for one instruction set to a caller built for another.
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 #include <cstring>
 
 namespace shardopt::kernels::cpu {
-namespace {
+namespace {  // NOLINT(misc-anonymous-namespace-in-header)
 
 template <class T, int kLanes>
 struct VectorOf {
@@ -32,7 +33,7 @@ template <class V>
   std::memcpy(to, &value, sizeof(V));
 }
 
-template <int kLanes, class T>
+template <int kLanes, std::floating_point T>
 [[gnu::always_inline]] inline Vector<T, kLanes> widen(const T* from) {
   return load<Vector<T, kLanes>>(from);
 }

@@ -5,7 +5,28 @@
 #include <algorithm>
 #include <atomic>
 
+// Null where torch is built without MKL.
+extern "C" [[gnu::weak]] int MKL_Set_Num_Threads_Local(int threads);
+
 namespace shardopt::kernels::cpu {
+
+// Inside a parallel region MKL gets one thread, yet plans for all that torch gave it, and its QR
+// then waits for ever for the others.
+class SerialLapack {
+ public:
+  SerialLapack() {
+    at::internal::lazy_init_num_threads();  // or a thread's first ATen call would undo this
+    if (MKL_Set_Num_Threads_Local != nullptr) before_ = MKL_Set_Num_Threads_Local(1);
+  }
+  ~SerialLapack() {
+    if (MKL_Set_Num_Threads_Local != nullptr) MKL_Set_Num_Threads_Local(before_);
+  }
+  SerialLapack(const SerialLapack&) = delete;
+  SerialLapack& operator=(const SerialLapack&) = delete;
+
+ private:
+  int before_ = 0;
+};
 
 // The threads worth waking for this many multiply-adds. Inside a parallel region, one.
 inline int64_t threads_for(int64_t work) {
@@ -24,6 +45,7 @@ void run_tasks(int64_t count, int64_t threads, const Task& task) {
   }
   std::atomic<int64_t> next = 0;
   at::parallel_for(0, std::min(count, threads), 1, [&](int64_t /*begin*/, int64_t /*end*/) {
+    const SerialLapack serial;
     for (int64_t index = next++; index < count; index = next++) task(index);
   });
 }

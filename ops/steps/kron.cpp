@@ -55,7 +55,7 @@ std::vector<int64_t> kron_step_(at::TensorList grads, at::TensorList states,
       });
     }
     apply_kron_factors(grad, momentum, kron_factors(matrix.by_dim, 0), /*squared=*/true);
-    grad.div_(squared_norm(grad).div_(grad.numel()).sqrt_().div_(kMaxUpdateRms).clamp_min_(1));
+    grad.div_(safe_norm(grad).div_(kMaxUpdateRms * std::sqrt(grad.numel())).clamp_min_(1));
   });
 }
 

@@ -43,10 +43,10 @@ std::vector<int64_t> shampoo_step_(at::TensorList grads, at::TensorList states,
     if (matrix.step == start_step || refreshes.get(matrix.index)) {
       refresh(matrix, bias_correction(shampoo_beta, matrix.step), matrix_eps);
     }
-    const at::Tensor wanted = grafted ? squared_norm(grad).sqrt_() : at::Tensor();
+    const at::Tensor wanted = grafted ? safe_norm(grad) : at::Tensor();
     multiply_each_dim(grad, exp_avg, matrix.each_dim(1), /*transposed=*/false);
     if (grafted) {
-      grad.mul_(wanted.div_(nonzero_(squared_norm(grad).sqrt_())));
+      grad.mul_(wanted.div_(nonzero_(safe_norm(grad))));
     } else {
       grad.mul_(adam.scale);
     }

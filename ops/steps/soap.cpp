@@ -47,7 +47,8 @@ std::vector<int64_t> soap_step_(at::TensorList grads, at::TensorList states,
         matrix.try_refresh(bases[dim],
                            [&] { return std::vector{std::get<0>(eigenbasis(factors[dim], {}))}; });
       }
-      return cancel(grad);
+      cancel(grad);
+      return;
     }
 
     Adam adam{beta1, beta2, eps};
@@ -60,7 +61,7 @@ std::vector<int64_t> soap_step_(at::TensorList grads, at::TensorList states,
     adam.run(rotated, matrix.fixed[0], matrix.fixed[1]);
     multiply_each_dim(grad, rotated, bases, /*transposed=*/false);
     if (normalize_grads) {
-      grad.div_(nonzero_(squared_norm(grad).div_(grad.numel()).sqrt_().div_(adam.scale)));
+      grad.div_(nonzero_(safe_norm(grad).div_(adam.scale * std::sqrt(grad.numel()))));
     }
     if (refreshes.get(matrix.index)) refresh(matrix, rotated);
   });

@@ -108,7 +108,8 @@ std::vector<int64_t> for_each_matrix(at::TensorList grads, at::TensorList states
     auto* counts = own[i][0].mutable_data_ptr<int64_t>();
     if (usable[i] == 0) {
       ++counts[1];
-      return cancel(grads[i]);
+      cancel(grads[i]);
+      return;
     }
     step({i, grads[i], own[i].slice(1, shape.fixed), own[i].slice(1 + shape.fixed), ++counts[0],
           &counts[2]});
@@ -173,6 +174,13 @@ void Adam::run(const at::Tensor& grad, const at::Tensor& exp_avg,
 
 at::Tensor squared_norm(const at::Tensor& x) {
   return kernels::backend_for(x).squared_row_norms({x, 0, 0}).sum();
+}
+
+at::Tensor safe_norm(const at::Tensor& x) {
+  const at::Tensor squared = squared_norm(x);
+  if (!std::isinf(squared.item<double>())) return squared.sqrt();
+  const at::Tensor peak = x.abs().max();
+  return squared_norm(x.div(peak)).sqrt_().mul_(peak);
 }
 
 void multiply_each_dim(const at::Tensor& out, const at::Tensor& x, at::TensorList matrices,

@@ -21,6 +21,7 @@ struct Matrix {
 
   // Runs a refresh, which returns new values for `targets`. If it fails, or they are not finite,
   // the old ones stay and that is counted.
+  // NOLINTNEXTLINE(modernize-use-nodiscard): only a caller with more to do needs the outcome
   bool try_refresh(at::TensorList targets,
                    c10::function_ref<std::vector<at::Tensor>()> refresh) const;
 
@@ -58,6 +59,8 @@ struct Adam {
 double bias_correction(double beta, int64_t step);
 
 at::Tensor squared_norm(const at::Tensor& x);
+// Right even where the square of it overflows.
+at::Tensor safe_norm(const at::Tensor& x);
 
 // out ← x, multiplied along each dimension by its matrix or that matrix's transpose, if it has one.
 void multiply_each_dim(const at::Tensor& out, const at::Tensor& x, at::TensorList matrices,

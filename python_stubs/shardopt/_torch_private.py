@@ -2,6 +2,7 @@
 
 import traceback
 from collections.abc import Iterator, Sequence
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
@@ -36,6 +37,10 @@ def schema_of(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
 
 
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
 def local_of(tensor: Tensor) -> Tensor:
     """This rank's part, without the autograd node that `to_local` adds."""
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
@@ -53,6 +58,11 @@ def make_dtensor(
     """`DTensor.from_local` for use below autograd, with the global shape and strides of `like`."""
     meta = TensorMeta(like.shape, like.stride(), local.dtype)
     return DTensor(local, DTensorSpec(mesh, tuple(placements), meta), requires_grad=False)
+
+
+def timeout_of(group: ProcessGroup) -> timedelta | None:
+    options = getattr(group._get_backend(group._device_types[0]), "options", None)
+    return getattr(options, "_timeout", None)
 
 
 def state_dict_hooks(optimizer: torch.optim.Optimizer, kind: str) -> list[Any]:

@@ -12,9 +12,11 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch.utils._pytree import tree_leaves
 
 import shardopt
+from shardopt._torch_private import timeout_of
 from shardopt.check import layouts
 from shardopt.check.collectives import Collectives
 from shardopt.check.pool import Pool
+from shardopt.distributed import groups
 from tests.support import ranks
 from tests.support.placing import mesh_of
 from tests.support.training import OURS, SPECS, Training, assert_same, optimizer_class, train
@@ -142,6 +144,25 @@ def disagree():
             ValueError, match=r"for b, rank 2 has \(4, 5\).*for c, rank 1 has nothing"
         ):
             cls(named, group=dist.group.WORLD)
+
+
+def frozen_on_one_rank():
+    weight = nn.Parameter(torch.ones(4, 4), requires_grad=dist.get_rank() == 0)
+    with pytest.raises(ValueError, match="for w, rank 1 has nothing"):
+        shardopt.optim.Muon([("w", weight)], group=dist.group.WORLD)
+
+
+def test_a_rank_that_trains_nothing_is_named_too():
+    ranks.run(2, frozen_on_one_rank)
+
+
+def timeout_of_a_new_group():
+    return timeout_of(groups.group_for((0, 1))).total_seconds() if dist.get_rank() < 2 else 7
+
+
+def test_our_own_groups_have_the_users_timeout():
+    with contextlib.closing(Pool(3, timeout=7)) as pool:
+        assert [reply.value for reply in pool.replies(timeout_of_a_new_group)] == [7] * 3
 
 
 def test_ranks_that_disagree_all_raise_and_name_the_rank_and_the_parameters():

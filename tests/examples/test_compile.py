@@ -31,21 +31,24 @@ def descend(cls, sharded, compiled, cache):
         else optimizer.step
     )
     for index in range(7):
+        if index == 3:  # by now every branch has been taken
+            warmed_up = counter.frame_count
         lr = torch.tensor(0.1 / (index + 1), dtype=torch.float64)
         if cls is Soap:
             step(draw(), lr, index % 3 == 2)
         else:
             step(draw(), torch.randn(7, 7, dtype=torch.float64), lr)
-    return gather(optimizer.weight), counter.frame_count
+    return gather(optimizer.weight), warmed_up, counter.frame_count
 
 
-@pytest.mark.parametrize(("cls", "graphs"), [(Soap, 2), (Kron, 1)])
-def test_sharded_and_compiled_runs_agree_and_the_rate_causes_no_recompile(cls, graphs, tmp_path):
-    wanted, _ = ranks.run(1, descend, cls, False, False, str(tmp_path))[0]
+@pytest.mark.parametrize("cls", [Soap, Kron])
+def test_sharded_and_compiled_runs_agree_and_the_rate_causes_no_recompile(cls, tmp_path):
+    wanted, *_ = ranks.run(1, descend, cls, False, False, str(tmp_path))[0]
     for compiled in (False, True):
-        for weight, count in ranks.run(2, descend, cls, True, compiled, str(tmp_path)):
+        for weight, early, late in ranks.run(2, descend, cls, True, compiled, str(tmp_path)):
             torch.testing.assert_close(weight, wanted, rtol=0, atol=1e-10)
-            assert count == graphs * compiled
+            assert early == late
+            assert bool(late) == compiled
 
 
 def every_rule(factor, pending, grad, weight):

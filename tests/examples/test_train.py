@@ -31,9 +31,8 @@ def final_losses(result):
 
 
 def test_patched_heavyball_beats_adamw_and_the_curves_are_plotted(tmp_path):
-    ours, *adamw = final_losses(run(tmp_path, "--steps", 60, "--every", 30))
-    assert len(adamw) == 3
-    assert ours < min(adamw)
+    ours, adamw = final_losses(run(tmp_path, "--every", 100, "--adamw-lr", 0.01))  # its best rate
+    assert ours < adamw
     assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -234,10 +234,10 @@ TEST_P(Kernels, DifferenceAndSumScalesEachMatrix) {
   expect_close(b, sum);
 }
 
-INSTANTIATE_TEST_SUITE_P(
-    Each, Kernels,
-    testing::Combine(testing::ValuesIn(available_backends()),
-                     testing::Values(at::kFloat, at::kDouble), testing::Values(1, 3)));
+INSTANTIATE_TEST_SUITE_P(Each, Kernels,
+                         testing::Combine(testing::ValuesIn(available_backends()),
+                                          testing::Values(at::kFloat, at::kDouble),
+                                          testing::Values(1, 3)));
 
 }  // namespace
 }  // namespace shardopt::kernels

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -30,3 +33,15 @@ def test_a_non_finite_matrix_gives_nan_and_spares_the_rest_of_its_batch(device):
     basis, _ = eigenbasis(factor)
     assert basis[1].isnan().all()
     assert basis[[0, 2]].isfinite().all()
+
+
+REFRESH_ON_FOUR_THREADS = """
+import shardopt, torch
+torch.set_num_threads(4)
+x = torch.randn(4, 700, 700)
+shardopt.ops.eigenbasis(x @ x.mT, torch.eye(700).expand_as(x))
+"""
+
+
+def test_a_refresh_on_each_of_several_threads_does_not_hang():
+    subprocess.run([sys.executable, "-c", REFRESH_ON_FOUR_THREADS], check=True, timeout=120)

@@ -134,6 +134,15 @@ def test_krons_diagonal_factors(options, shapes):
     assert [state[f"factor_{dim}"].shape for dim in (0, 1)] == shapes
 
 
+def test_kron_moves_at_once_when_an_idle_weight_gets_gradients_again():
+    weight = nn.Parameter(torch.zeros(16, 32))
+    optimizer = Kron([weight], lr=1, preconditioner_update_probability=1)
+    for scale in [1e-2] * 50 + [0] * 700 + [1e-2]:
+        before, weight.grad = weight.clone(), scale * torch.randn(16, 32)
+        optimizer.step()
+    assert (weight - before).square().mean().sqrt().item() == pytest.approx(1.1, rel=1e-3)
+
+
 def test_soaps_normalised_update_has_unit_rms():
     grads = gradients(5, 5)[:2]
     got = run(SOAP, grads, normalize_grads=True, correct_bias=False)

@@ -1,5 +1,6 @@
 """What users do around an optimizer, on two ranks against the obvious equivalent."""
 
+import functools
 import gc
 import resource
 from pathlib import Path
@@ -108,6 +109,16 @@ def test_a_tensor_learning_rate(name):
     wanted = ranks.run(1, drive, name, None, halving_by_hand)[0]
     got = ranks.run(2, drive, name, "fsdp2", with_a_scheduler, tensor_lr=True)[0]
     torch.testing.assert_close(got, wanted)
+
+
+def test_a_fused_class_gets_unscaled_gradients():
+    cls = functools.partial(shardopt.distribute(torch.optim.SGD), fused=True)
+    results = []
+    for loop in (halving_by_hand, with_a_scaler):
+        training = Training(cls, "", None, lr=2.0**-6)
+        loop(training.model, training.optimizer)
+        results.append(training.run([]))
+    assert_same(results[1:], results[0])
 
 
 def growing(name, layout):

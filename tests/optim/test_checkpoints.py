@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.utils._pytree import tree_leaves
 
 import shardopt
-from shardopt.check.layouts import LAYOUTS
+from shardopt.check.layouts import LAYOUTS, build
 from shardopt.check.model import Spec
 from tests.support import ranks, saving
 from tests.support.training import (
@@ -124,6 +124,66 @@ def test_state_loaded_on_the_cpu_keeps_its_dtype_and_finds_its_device(name, devi
     torch.testing.assert_close(*(tensors_of(o) for o in (first, second)), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("name", ["SOAP", "torch.optim/Adam"])
+@pytest.mark.parametrize("call", ["state_dict", "named_state_dict"])
+def test_freezing_and_unfreezing_survive_a_restart(name, call):
+    def run(restart_at):
+        def start():
+            for key, param in params.items():
+                param.requires_grad_(key == "first")
+            optimizer = cls([{"params": [pair]} for pair in params.items()], lr=0.01)
+            return optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+
+        torch.manual_seed(0)
+        params = {key: nn.Parameter(torch.randn(4, 4)) for key in ("first", "second", "third")}
+        optimizer, scheduler = start()
+        for step in range(9):
+            if step == restart_at:
+                state = getattr(optimizer, call)()
+                optimizer, scheduler = start()
+                optimizer.load_state_dict(state)
+            for key, param in params.items():
+                trained = {"first": step < 3, "second": step >= 2, "third": step >= 6}[key]
+                param.requires_grad_(trained)
+                param.grad = torch.randn(4, 4) if trained else None
+            optimizer.step()
+            optimizer.zero_grad()
+            scheduler.step()
+        return params
+
+    with optimizer_class(name) as cls:
+        assert_same([run(restart_at=5)], run(restart_at=None))
+
+
+def unnamed_stage():
+    model, _ = build("pipeline", SPECS)
+    with pytest.raises(ValueError, match="no names, so another pipeline stage"):
+        shardopt.optim.SOAP(model.parameters()).named_state_dict()
+
+
+def test_unnamed_pipeline_stages_cannot_share_keys():
+    ranks.run(2, unnamed_stage)
+
+
+def test_names_are_those_of_the_unwrapped_model():
+    named = [("_orig_mod.module.a._checkpoint_wrapped_module.w", nn.Parameter(torch.ones(2)))]
+    assert list(shardopt.optim.Muon(named).named_state_dict()["state"]) == ["a.w"]
+
+
+def test_a_load_keeps_the_options_that_shape_the_state():
+    model = nn.ParameterDict({"stack": nn.Parameter(torch.ones(2, 3, 3))})
+    optimizer = shardopt.optim.Muon([{"params": model.named_parameters(), "batch_dims": 1}])
+    optimizer.load_state_dict(shardopt.optim.Muon(model).state_dict())
+    assert optimizer.param_groups[0]["batch_dims"] == 1
+
+
+def test_a_deep_copy_goes_its_own_way():
+    training = Training(shardopt.optim.Kron, "Kron", None)
+    training.run(range(SAVED_AT))
+    twin = copy.deepcopy(training)
+    assert_same([twin.run(range(SAVED_AT, END))], training.run(range(SAVED_AT, END)))
+
+
 def tensors_of(optimizer):
     return [
         leaf.clone()
@@ -149,7 +209,10 @@ def refused_loads(name, other):
     fewer = {key: spec for key, spec in SPECS.items() if key != "row"}
     faults = [
         (saved(specs=fewer), "no state for row.weight"),
-        (saved(specs=SPECS | {"more": Spec((2, 2))}), "state for more.weight, which is not"),
+        (
+            saved(specs=SPECS | {"more": Spec((2, 2))}),
+            "state for more.weight, which this optimizer lacks",
+        ),
         (
             saved(specs=SPECS | {"wide": Spec((40, 3))}),
             r"wide.weight was saved with shape \[40, 3\]",
@@ -199,6 +262,8 @@ def through_fsdp1(layout):
     for call in (fsdp.FullyShardedDataParallel.optim_state_dict, get_optimizer_state_dict):
         with pytest.raises(RuntimeError, match=r"optimizer\.named_state_dict\(\)"):
             call(training.model, training.optimizer)
+    with pytest.raises(RuntimeError, match=r"optimizer\.named_state_dict\(\)"):
+        training.optimizer.load_state_dict({"state": {}, "param_groups": [{"params": [0]}]})
     assert "conv.weight" in training.optimizer.state_dict()["state"]
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 import shardopt
 from shardopt import ops
@@ -36,6 +36,23 @@ def refusals():
 
 def test_a_bad_call_is_refused_on_every_rank_before_any_collective():
     ranks.run(3, refusals)
+
+
+def views_of_one_buffer():
+    held = int(dist.get_rank() == 0)
+    buffer = torch.ones(held * 36)
+    factor, grad = (
+        DTensor.from_local(
+            part.view(held, 4, n), mesh_of(2), [Shard(0)], shape=(1, 4, n), stride=(4 * n, n, 1)
+        )
+        for part, n in zip(buffer.split([held * 16, held * 20]), (4, 5), strict=True)
+    )
+    ops.gram_ema_(factor, grad, 1, 0.5)
+    assert gather(factor).eq(3).all()
+
+
+def test_disjoint_views_of_a_buffer_that_is_empty_on_one_rank_do_not_overlap():
+    ranks.run(2, views_of_one_buffer)
 
 
 def versions():

@@ -2,8 +2,8 @@
 
 import math
 import zlib
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -15,41 +15,49 @@ from shardopt.distributed import groups
 from shardopt.distributed.weights import Reader, Weight, unpack
 
 
-def _local_total(weights: Sequence[Weight], norm_type: float, stage_size: int) -> Tensor:
-    """This rank's share of Σ|g|ᵖ, or its largest |g|. Replicas split their piece's share."""
-    device = weights[0].wire if weights else torch.device("cpu")
-    terms = [torch.zeros((), dtype=torch.float64, device=device)]
+class Report(NamedTuple):
+    """What one rank knows."""
+
+    partners: frozenset[int]  # that share a weight with it, itself included
+    contents: int  # a digest of its weights' names and shapes
+    term: float  # its largest |g|, or Σ|g|ᵖ with each piece counted once for each shard
+
+
+def _report(weights: Sequence[Weight], norm_type: float) -> Report:
+    terms = [torch.zeros((), dtype=torch.float64, device=weights[0].wire if weights else "cpu")]
     for weight in weights:
         for view in weight.gradients() or ():
-            norm = torch.linalg.vector_norm(view, norm_type, dtype=torch.float64).to(device)
-            share = weight.shards / stage_size
-            terms.append(norm if math.isinf(norm_type) else norm**norm_type * share)
-    return _combine(torch.stack(terms), norm_type)
+            norm = torch.linalg.vector_norm(view, norm_type, dtype=torch.float64).to(
+                terms[0].device
+            )
+            terms.append(norm if math.isinf(norm_type) else norm**norm_type * weight.shards)
+    return Report(
+        frozenset({groups.my_rank()}.union(*(weight.ranks for weight in weights))),
+        zlib.crc32(repr(sorted((weight.name, weight.shape) for weight in weights)).encode()),
+        _combine(torch.stack(terms), norm_type),
+    )
 
 
-def _combine(terms: Tensor, norm_type: float) -> Tensor:
-    return terms.max() if math.isinf(norm_type) else terms.sum()
+def _combine(terms: Tensor | Sequence[float], norm_type: float) -> float:
+    terms = torch.as_tensor(terms, dtype=torch.float64)
+    return float(terms.max() if math.isinf(norm_type) else terms.sum())
 
 
-def _total(weights: Sequence[Weight], norm_type: float, group: ProcessGroup | None) -> Tensor:
-    # A stage is the ranks that hold one part of the model between them. A weight on fewer ranks
+def _total(reports: Sequence[Report], norm_type: float) -> float:
+    # A stage is the ranks that are linked through the weights they share. A weight on fewer ranks
     # than that, as a norm's is under FSDP with tensor parallelism, is replicated on the others.
-    stage = {groups.my_rank()}.union(*(weight.ranks for weight in weights))
-    local = _local_total(weights, norm_type, len(stage))
-    if not dist.is_initialized() or dist.get_world_size(group) == 1:
-        return local
-    contents = zlib.crc32(repr(sorted((w.name, w.shape) for w in weights)).encode())
-    rows = [local.new_empty(3) for _ in range(dist.get_world_size(group))]
-    dist.all_gather(rows, torch.cat([local.new_tensor([min(stage), contents]), local[None]]), group)
-    stages = defaultdict(list)
-    for first_rank, their_contents, term in torch.stack(rows).tolist():
-        stages[first_rank, their_contents].append(term)
-    # Stages with the same parameters and the very same norm are replicas, as under DDP.
-    totals = {
-        (their_contents, _combine(local.new_tensor(terms), norm_type).item())
-        for (_, their_contents), terms in stages.items()
-    }
-    return _combine(local.new_tensor([total for _, total in sorted(totals)]), norm_type)
+    stages: list[frozenset[int]] = []
+    for partners in dict.fromkeys(report.partners for report in reports):
+        linked = partners.union(*(stage for stage in stages if stage & partners))
+        stages = [*(stage for stage in stages if not stage & partners), linked]
+    totals = {}
+    for stage in stages:
+        members = [report for report in reports if report.partners <= stage]
+        total = _combine([member.term for member in members], norm_type)
+        # Lone ranks with the same parameters and the very same norm are replicas, as under DDP.
+        key = stage if len(stage) > 1 else (members[0].contents, total)
+        totals[key] = total if math.isinf(norm_type) else total / len(members)
+    return _combine(list(totals.values()), norm_type)
 
 
 @torch.no_grad()
@@ -71,7 +79,10 @@ def clip_grad_norm_(
     pairs = [item if isinstance(item, tuple) else ("", item) for item in given]
     weights = Reader(model, None).read([p for _, p in pairs], [name for name, _ in pairs])
     norm_type = float(norm_type)
-    total = _total(weights, norm_type, group)
+    own = _report(weights, norm_type)
+    reports = groups.gather_from(group, own) if dist.is_initialized() else [own]
+    device = weights[0].param.device if weights else "cpu"
+    total = torch.tensor(_total(reports, norm_type), dtype=torch.float64, device=device)
     norm = total if math.isinf(norm_type) else total ** (1 / norm_type)
     if not any(weight.state_dtype == torch.float64 for weight in weights):
         norm = norm.float()

@@ -7,6 +7,8 @@ from typing import Any, TypeVar, cast
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
+from shardopt._torch_private import timeout_of
+
 Ranks = tuple[int, ...]
 T = TypeVar("T")
 
@@ -34,20 +36,22 @@ def group_for(ranks: Ranks) -> ProcessGroup:
     ranks_of(dist.group.WORLD)
     known = _known[dist.group.WORLD]
     if ranks not in known:
-        group = dist.new_group(list(ranks), use_local_synchronization=True)
+        group = dist.new_group(
+            list(ranks), timeout_of(dist.group.WORLD), use_local_synchronization=True
+        )
         known[ranks] = cast(ProcessGroup, group)
     return known[ranks]
 
 
-def _gather_from(group: ProcessGroup, value: T) -> list[T]:
-    values: list[Any] = [None] * group.size()
+def gather_from(group: ProcessGroup | None, value: T) -> list[T]:
+    values: list[Any] = [None] * dist.get_world_size(group)
     dist.all_gather_object(values, value, group)
     return values
 
 
 def gather(ranks: Ranks, value: T) -> list[T]:
     """Every rank's value, on every rank."""
-    return _gather_from(group_for(ranks), value) if len(ranks) > 1 else [value]
+    return gather_from(group_for(ranks), value) if len(ranks) > 1 else [value]
 
 
 def product_of(axes: Iterable[ProcessGroup]) -> Ranks:
@@ -58,6 +62,6 @@ def product_of(axes: Iterable[ProcessGroup]) -> Ranks:
     if key not in known:
         ranks = set(key[0])
         for group in groups[1:]:
-            ranks = set().union(*_gather_from(group, ranks))
+            ranks = set().union(*gather_from(group, ranks))
         known[key] = tuple(sorted(ranks))
     return known[key]

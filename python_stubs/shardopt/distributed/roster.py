@@ -1,7 +1,7 @@
 """An optimizer's weights and units, agreed among the ranks and sorted into exchanges."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
@@ -54,11 +54,10 @@ class Roster:
         self.holders: dict[str, Holders] = {}
         self.exchanges: dict[tuple[groups.Ranks, str], Exchange] = {}
 
-    def add(self, fresh: Mapping[Weight, Sequence[Unit]]) -> None:
-        """Collective. Units that already have an owner keep it."""
+    def add(self, fresh: Mapping[Weight, Sequence[Unit]], listed: Iterable[Weight]) -> None:
+        """Collective. The ranks of `listed` compare notes too. Units keep the owners they have."""
         # Sorted, so that ranks in several groups meet in the same order.
-        keys = sorted({_key(weight) for weight in fresh})
-        for key in keys:
+        for key in sorted({_key(weight) for weight in (*fresh, *listed)}):
             own = {
                 weight.name: Claim(_describe(weight, units), [p.box for p in weight.pieces])
                 for weight, units in fresh.items()
@@ -73,7 +72,7 @@ class Roster:
                         holders[box].append(rank)
                 self.holders[name] = holders
         self.units |= fresh
-        for key in keys:
+        for key in sorted({_key(weight) for weight in fresh}):
             weights = sorted((w for w in self.units if _key(w) == key), key=lambda w: w.name)
             units = [unit for weight in weights for unit in self.units[weight]]
             plan.assign_owners(units, len(key[0]))
@@ -115,4 +114,6 @@ class Roster:
 
 
 def _key(weight: Weight) -> tuple[groups.Ranks, str]:
-    return weight.ranks, weight.param.device.type
+    """A lone rank may have several GPUs. Among ranks, each has another index."""
+    device = weight.param.device
+    return weight.ranks, str(device) if len(weight.ranks) == 1 else device.type

@@ -22,7 +22,9 @@ from shardopt.distributed.boxes import Box, Shape
 from shardopt.sharding_rules.layout import Layout, from_placements
 from shardopt.sharding_rules.sharded import Sharded
 
-WRAPPERS = re.compile(r"^(module\.)+|(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)\.")
+WRAPPERS = re.compile(
+    r"^(module\.|_orig_mod\.)+|(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)\."
+)
 
 
 UNNAMED = "parameter "  # and then its position

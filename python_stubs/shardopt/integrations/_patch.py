@@ -1,5 +1,6 @@
 """Changes to a library that can be taken back."""
 
+import inspect
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -62,16 +63,20 @@ def distribute_subclasses(
         return issubclass(cls, base) and not issubclass(cls, (Distributed, *but))
 
     def new(cls: type[Optimizer], *_args: Any, **_kwargs: Any) -> Optimizer:
+        # A subclass that takes something else first, a model say, cannot be given stand-ins.
+        takes_params = list(inspect.signature(cls.__init__).parameters)[1] in ("params", "args")
         # CPython cannot take a __new__ out of a class again, so once undone this one stands aside.
         return object.__new__(
-            distributed_class(cls, mixin) if patch.active and needs_it(cls) else cls
+            distributed_class(cls, mixin)
+            if patch.active and takes_params and needs_it(cls)
+            else cls
         )
 
     def refuse_earlier(optimizer: Optimizer, *_: object) -> None:
         if needs_it(type(optimizer)) and has_shards(optimizer):
             raise RuntimeError(
-                f"this {type(optimizer).__name__} has sharded parameters but was built before "
-                "shardopt.patch; call shardopt.patch first"
+                f"this {type(optimizer).__name__} has sharded parameters, but was built before "
+                "shardopt.patch or does not take `params` first; patch first, and pass parameters"
             )
 
     base.__new__ = staticmethod(new)  # type: ignore[assignment,method-assign]

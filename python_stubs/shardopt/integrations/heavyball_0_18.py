@@ -29,16 +29,8 @@ def supports(version: str) -> bool:
 
 class _Distributed(Distributed):
     def _prepare(self, instance: Optimizer) -> None:
-        # State is keyed by address, which no checkpoint survives. Within one parameter the place
-        # in its storage tells the views apart just as well.
-        first = instance.param_groups[0]["params"][0]
-        vars(instance)["key"] = functools.partial(_view_key, first)
         # foreach=False steps a copy of the group, which no scheduler or checkpoint reaches.
         vars(instance)["get_groups"] = lambda group: [group]
-
-
-def _view_key(param: Tensor, view: Tensor) -> tuple[int, tuple[int, ...]]:
-    return int(view.storage_offset() - param.storage_offset()), tuple(view.shape)
 
 
 class _ZeroedTorch:

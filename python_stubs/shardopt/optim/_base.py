@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import nn
 from torch.distributed import ProcessGroup
@@ -13,7 +13,7 @@ from shardopt.distributed.checkpoint import Spread
 from shardopt.distributed.plan import Unit
 from shardopt.distributed.roster import Roster
 from shardopt.distributed.weights import Reader, Weight, unpack
-from shardopt.optim._common import Group, Params, is_trained
+from shardopt.optim._common import Group, Params
 from shardopt.optim._matching import Entry, Header
 from shardopt.optim._matrices import matrix_boxes, matrix_shape
 from shardopt.optim._options import check_options
@@ -33,6 +33,7 @@ STRUCTURAL = (
 
 class MatrixOptimizer(ShardedOptimizer):
     algorithm: ClassVar[str]
+    _structural = STRUCTURAL
 
     def _slots(self, shape: Shape, options: Group) -> dict[str, Slot]:
         """The state of one matrix, in the order that the fused op takes it."""
@@ -55,14 +56,15 @@ class MatrixOptimizer(ShardedOptimizer):
         listed, model = unpack(params, model)
         self._reader = Reader(model, group)
         self._roster = Roster(channels=1)
-        # Each weight's group, and the options that the module implies for it.
-        self._places: dict[Weight, tuple[int, Group]] = {}
+        self._group_of = {}
+        self._implied: dict[Weight, Group] = {}  # the options that the module implies
+        self._planned: dict[Weight, dict[Unit, dict[str, Slot]]] = {}
         self._states: dict[Weight, WeightState] = {}
         self._built = False
         shared = {"algorithm": self.algorithm, "batch_dims": 0, "split": None}
         super().__init__(listed, shared | defaults)
         self._built = True
-        self._adopt_trained()
+        self._adopt(compare_all=True)
 
     def add_param_group(self, param_group: Group) -> None:
         check_options(self.defaults | param_group, self.algorithm)
@@ -72,22 +74,24 @@ class MatrixOptimizer(ShardedOptimizer):
             weights = self._reader.read(param_group["params"], param_group.get("param_names"))
             sort_by_name(param_group)
             for weight in weights:
-                role = self._roles.options(weight) if self._roles and not self._built else {}
-                self._places[weight] = len(self.param_groups) - 1, role
+                self._group_of[weight] = len(self.param_groups) - 1
+                if self._roles and not self._built:
+                    self._implied[weight] = self._roles.options(weight)
             if self._built:
-                self._adopt_trained()
+                self._adopt(compare_all=True)
         except ValueError:
             self._reader.forget(self.param_groups.pop()["params"], weights)
-            self._places = {w: place for w, place in self._places.items() if w not in weights}
+            self._group_of = {w: index for w, index in self._group_of.items() if w not in weights}
             raise
 
-    def _group_index(self, weight: Weight) -> int:
-        return self._places[weight][0]
+    def __getstate__(self) -> dict[str, Any]:
+        # A scheduler leaves a `step` here that is bound to this very object.
+        return {name: value for name, value in vars(self).items() if name != "step"}
 
     def _options(self, weight: Weight) -> Group:
-        index, role = self._places[weight]
-        group: Group = self.param_groups[index]
-        return group | role if role else group
+        group: Group = self.param_groups[self._group_of[weight]]
+        implied = self._implied.get(weight)
+        return group | implied if implied else group
 
     def _plan_matrix(self, weight: Weight, box: Box) -> tuple[Unit, dict[str, Slot]]:
         options = self._options(weight)
@@ -104,21 +108,20 @@ class MatrixOptimizer(ShardedOptimizer):
         flops = sum(side * (box.numel + side**2 / 4) for side in sides)
         return Unit(weight, box, flops, size), {"counts": COUNTS, **slots}
 
-    def _plan(self, weight: Weight) -> dict[Unit, dict[str, Slot]]:
+    def _units_for(self, weight: Weight) -> list[Unit]:
         options = self._options(weight)
         try:
             boxes = matrix_boxes(weight.shape, options, self._block_size(options))
-            return dict(self._plan_matrix(weight, box) for box in boxes)
+            self._planned[weight] = dict(self._plan_matrix(weight, box) for box in boxes)
         except ValueError as error:
             raise ValueError(f"{weight.label} {error}") from None
+        return list(self._planned[weight])
 
-    def _adopt_trained(self) -> None:
-        fresh = {w: self._plan(w) for w in self._places if w not in self._states and is_trained(w)}
-        self._roster.add({weight: list(slots) for weight, slots in fresh.items()})
-        for weight, slots in fresh.items():
-            state = self._states[weight] = WeightState(weight, slots, self._roster.owned(weight))
-            tensors = state.by_name().items()
-            self._show_state(weight, {n: own[0] if len(own) == 1 else own for n, own in tensors})
+    def _make_state(self, weight: Weight) -> None:
+        state = WeightState(weight, self._planned.pop(weight), self._roster.owned(weight))
+        self._states[weight] = state
+        tensors = state.by_name().items()
+        self._show_state(weight, {name: own[0] if len(own) == 1 else own for name, own in tensors})
 
     def _update(self) -> None:
         step = Step(self)

@@ -1,7 +1,7 @@
 """Runs an unmodified optimizer class on whole parameters at their owners."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, TypeVar, cast
+from typing import Any, ClassVar, NoReturn, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from shardopt.distributed.plan import Unit
 from shardopt.distributed.roster import Roster
 from shardopt.distributed.weights import Reader, Weight, unpack
 from shardopt.optim._call import Call
-from shardopt.optim._common import Group, Params, group_options, is_trained
+from shardopt.optim._common import Group, Params, group_options
 from shardopt.optim._matching import Entry, Header, refusal
 from shardopt.optim._owned import Owned
 from shardopt.optim._sharded import Counts, ShardedOptimizer, sort_by_name
@@ -64,7 +64,7 @@ class Distributed(ShardedOptimizer):
         self._reader, self._roster = Reader(model, group), Roster(channels=2)
         self._stand_ins: dict[Tensor, Weight] = {}
         self._given: dict[Weight, tuple[Group | None, bool]] = {}
-        self._group_of: dict[Weight, int] = {}
+        self._group_of = {}
         self._first_options: list[Group] = []
         self._owned: dict[Weight, Owned] = {}
         self._streams: dict[Weight, tuple[str, int]] = {}  # a name for random numbers, and steps
@@ -79,6 +79,7 @@ class Distributed(ShardedOptimizer):
             stand_ins = self._with_stand_ins({"params": given}, False)["params"]
         super().__init__(stand_ins, *args, **kwargs)
         self.state.clear()
+        self._step_supports_amp_scaling = False  # GradScaler must unscale: instances never see it
         clear_state_dict_hooks(self)  # the wrapped class's own expect its own state dicts
         self._first_attributes = self._attributes()
         self._built = True
@@ -121,18 +122,20 @@ class Distributed(ShardedOptimizer):
             if "param_names" in group:
                 group["param_names"] = list(names.values())
             sort_by_name(group)
-        self._adopt_trained()
+        self._adopt(compare_all=True)
 
-    def _adopt_trained(self) -> None:
-        fresh = [w for w in self._group_of if w not in self._roster.units and is_trained(w)]
+    def _units_for(self, weight: Weight) -> list[Unit]:
         # A plain parameter needs no exchange, and an empty one no optimizer.
-        units = {w: [] if w.is_plain or 0 in w.shape else [_whole_unit(w)] for w in fresh}
-        self._roster.add(units)
-        for weight in fresh:
-            self._streams[weight] = weight.name, 0
-            self._show_state(weight, {"instance": []})
-            if self._roster.owned(weight) or (weight.is_plain and 0 not in weight.shape):
-                self._owned[weight] = self._instantiate(weight, scratch=False)
+        return [] if weight.is_plain or 0 in weight.shape else [_whole_unit(weight)]
+
+    def _make_state(self, weight: Weight) -> None:
+        self._streams[weight] = weight.name, 0
+        self._show_state(weight, {"instance": []})
+        if self._roster.owned(weight) or (weight.is_plain and 0 not in weight.shape):
+            self._owned[weight] = self._instantiate(weight, scratch=False)
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError("a distributed optimizer cannot be copied or pickled; use its state_dict()")
 
     def _instantiate(self, weight: Weight, scratch: bool) -> Owned:
         param = weight.param
@@ -156,9 +159,6 @@ class Distributed(ShardedOptimizer):
     @torch.no_grad()
     def _on_owners(self, method: Callable[[Optimizer], Any], with_gradients: bool) -> None:
         Call(self, method, with_gradients).run()
-
-    def _group_index(self, weight: Weight) -> int:
-        return self._group_of[weight]
 
     def _counts(self, weight: Weight) -> Counts:
         if weight not in self._owned:
@@ -188,6 +188,8 @@ class Distributed(ShardedOptimizer):
                 scratch.optimizer.train()
             for seed in range(TRIAL_STEPS):
                 scratch.call(random_step, seed)
+            if hasattr(scratch.optimizer, "ema_update"):
+                scratch.optimizer.ema_update()
             self._rooms[weight] = (scratch.to_bytes().numel() // SPARE_BYTES + 2) * SPARE_BYTES
         return self._rooms[weight]
 
@@ -212,7 +214,7 @@ class Distributed(ShardedOptimizer):
                 own[weight]["skipped"] = owned.skipped
         saved = {}
         for weight, replies in self._roster.gather(own).items():
-            header: Header = next(filter(None, replies), None) or {"length": 0, "room": 1}
+            header: Header = {"length": 0, "room": 1} | max(replies, key=len)  # the owner's
             header["stream"], header["step"] = self._streams[weight]
             saved[weight] = header, self._spread(weight, header, data.get(weight))
         return saved

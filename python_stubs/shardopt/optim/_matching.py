@@ -1,7 +1,7 @@
 """Pairs a saved state dict with an optimizer's weights, or says why not. Changes nothing."""
 
 import json
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from shardopt.distributed import checkpoint
 from shardopt.distributed.checkpoint import Spread
 from shardopt.distributed.weights import Weight
-from shardopt.optim._common import Group, group_options
+from shardopt.optim._common import Group, group_options, is_trained
 
 FORMAT = 1
 HEADER_BYTES = 512
@@ -19,10 +19,11 @@ Header: TypeAlias = dict[str, Any]
 Entry: TypeAlias = dict[str, Any]
 
 
-class Expectation(NamedTuple):
-    group: int
-    identity: Header
-    tensors: Callable[[Header], dict[str, Spread]]
+class Found(NamedTuple):
+    """What a state dict has for an optimizer."""
+
+    entries: dict[Weight, tuple[Header, Entry]]
+    options: dict[int, Group]
 
 
 def refusal(cause: str) -> ValueError:
@@ -76,43 +77,52 @@ def _keys_of(
     return {weight: keys[weight.param] for weight in weights}
 
 
-def match(
-    state_dict: Mapping[str, Any],
-    own_groups: list[Group],
-    expectations: Mapping[Weight, Expectation],
-) -> tuple[dict[Weight, tuple[Header, Entry]], dict[int, Group]]:
-    """Each weight's saved state and each group's saved options, once all of it is seen to fit."""
+def _options_of(
+    keys: Mapping[Weight, Any], group_of: Mapping[Weight, int], count: int, groups: Any
+) -> dict[int, Group]:
+    options: dict[int, Group] = {}
+    for weight, key in keys.items():
+        if isinstance(groups, Mapping):
+            saved = groups.get(weight.saved_name or weight.name)
+        else:
+            saved = next((group for group in groups if key in group["params"]), None)
+        if saved is not None:
+            chosen = options.setdefault(group_of[weight], saved)
+            if repr(group_options(chosen)) != repr(group_options(saved)):
+                raise refusal(
+                    f"{weight.label} was saved in another parameter group than its fellows"
+                )
+    if not isinstance(groups, Mapping) and len(groups) == count:
+        return dict(enumerate(groups)) | options  # with the groups that have no state yet
+    return options
+
+
+def find(
+    state_dict: Mapping[str, Any], own_groups: list[Group], group_of: Mapping[Weight, int]
+) -> Found:
+    """Each weight's saved state, which only a frozen one may lack, and each group's options."""
     if not {"state", "param_groups"} <= state_dict.keys():
         raise refusal("it lacks `state` or `param_groups`")
     state, groups = state_dict["state"], state_dict["param_groups"]
     headers = {key: _header_of(key, entry) for key, entry in state.items()}
-    keys = _keys_of(expectations, own_groups, headers, groups)
-    if missing := [weight.label for weight, key in keys.items() if key not in state]:
+    keys = _keys_of(group_of, own_groups, headers, groups)
+    if missing := [w.label for w, key in keys.items() if key not in state and is_trained(w)]:
         raise refusal(f"it has no state for {', '.join(missing)}")
     if extra := [str(headers[key]["name"] or key) for key in state.keys() - set(keys.values())]:
-        raise refusal(f"it has state for {', '.join(sorted(extra))}, which is not trained here")
-
-    entries = {}
-    options: dict[int, Group] = {}
-    for weight, key in keys.items():
-        header, expected = headers[key], expectations[weight]
-        for field, own in json.loads(json.dumps(expected.identity)).items():
-            if header.get(field) != own:
-                raise refusal(
-                    f"{weight.label} was saved with {field} {header.get(field)}, but has {own}"
-                )
-        for name, spread in expected.tensors(header).items():
-            if cause := checkpoint.mismatch(state[key].get(name), spread, weight):
-                raise refusal(f"{name} of {weight.label} {cause}")
-        entries[weight] = header, state[key]
-        saved = groups[key] if isinstance(groups, Mapping) else _group_with(key, groups)
-        chosen = options.setdefault(expected.group, saved)
-        if repr(group_options(chosen)) != repr(group_options(saved)):
-            raise refusal(f"{weight.label} was saved in another parameter group than its fellows")
-    if not isinstance(groups, Mapping) and len(groups) == len(own_groups):
-        options = dict(enumerate(groups)) | options  # groups that train nothing yet
-    return entries, options
+        raise refusal(f"it has state for {', '.join(sorted(extra))}, which this optimizer lacks")
+    entries = {weight: (headers[key], state[key]) for weight, key in keys.items() if key in state}
+    return Found(entries, _options_of(keys, group_of, len(own_groups), groups))
 
 
-def _group_with(key: object, groups: list[Group]) -> Group:
-    return next(group for group in groups if key in group["params"])
+def check_identity(weight: Weight, header: Header, identity: Header) -> None:
+    for field, own in json.loads(json.dumps(identity)).items():
+        if header.get(field) != own:
+            raise refusal(
+                f"{weight.label} was saved with {field} {header.get(field)}, but has {own}"
+            )
+
+
+def check_tensors(weight: Weight, entry: Entry, expected: Mapping[str, Spread]) -> None:
+    for name, spread in expected.items():
+        if cause := checkpoint.mismatch(entry.get(name), spread, weight):
+            raise refusal(f"{name} of {weight.label} {cause}")

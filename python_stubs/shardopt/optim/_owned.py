@@ -87,6 +87,7 @@ class Owned:
             "state": [
                 (None if k is self.param else k, _packed(v)) for k, v in optimizer.state.items()
             ],
+            "addresses": (id(self.param), self.param.data_ptr(), self.param.nbytes),
             "groups": [_data_in(group_options(group)) for group in optimizer.param_groups],
             "attributes": _data_in(attributes),
             "followed": _data_in(self.seen_options),
@@ -108,11 +109,19 @@ class Owned:
         contents: dict[str, Any] = torch.load(io.BytesIO(buffer), place, weights_only=True)
         return contents
 
+    def _rekeyed(self, key: Any, old_id: int, old_start: int, size: int) -> Any:
+        """Some classes key their state by the parameter's id, or by the address of a view of it."""
+        if isinstance(key, tuple):
+            return tuple(self._rekeyed(part, old_id, old_start, size) for part in key)
+        if isinstance(key, int) and old_start <= key < old_start + size:
+            return key - old_start + self.param.data_ptr()
+        return self.param if key is None else id(self.param) if key == old_id else key
+
     def restore(self, contents: dict[str, Any]) -> None:
         optimizer = self.optimizer
         optimizer.state.clear()
         for key, state in contents["state"]:
-            optimizer.state[self.param if key is None else key] = state
+            optimizer.state[self._rekeyed(key, *contents["addresses"])] = state
         for group, saved in zip(optimizer.param_groups, contents["groups"], strict=True):
             group.update(saved)
         vars(optimizer).update(contents["attributes"])

@@ -3,12 +3,13 @@
 docs/checkpoints.md describes the format.
 """
 
+import copy
 import re
-from collections.abc import Callable, Mapping
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, ClassVar, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -19,13 +20,26 @@ from shardopt._torch_private import (
 )
 from shardopt.distributed import checkpoint
 from shardopt.distributed.checkpoint import Spread
+from shardopt.distributed.plan import Unit
 from shardopt.distributed.roster import Roster
 from shardopt.distributed.weights import WRAPPERS, Weight
-from shardopt.optim._common import Group, group_options
-from shardopt.optim._matching import Entry, Expectation, Header, encode_header, match
+from shardopt.optim._common import Group, group_options, is_trained
+from shardopt.optim._matching import (
+    Entry,
+    Found,
+    Header,
+    check_identity,
+    check_tensors,
+    encode_header,
+    find,
+)
 
 # Stands for an option that is code, which a checkpoint does not hold. A load leaves it as it is.
 NOT_SAVED = "<function>"
+FSDP1_ADVICE = (
+    "FSDP1's optimizer state dicts take state to be shaped like the flat parameter, which matrix "
+    "state is not. Save optimizer.named_state_dict(), and give it to optimizer.load_state_dict()."
+)
 
 
 class Counts(NamedTuple):
@@ -37,8 +51,8 @@ class Counts(NamedTuple):
 def sort_by_name(group: Group) -> None:
     """Positions are the keys of a state dict, so they must not depend on how a rank listed them."""
 
-    def natural(pair: tuple[str, Tensor]) -> list[str]:
-        return [part.zfill(12) for part in re.split(r"(\d+)", WRAPPERS.sub("", pair[0]))]
+    def natural(pair: tuple[str, Tensor]) -> str:
+        return re.sub(r"\d+", lambda digits: digits[0].zfill(12), WRAPPERS.sub("", pair[0]))
 
     if "param_names" in group:
         pairs = sorted(zip(group["param_names"], group["params"], strict=True), key=natural)
@@ -46,16 +60,18 @@ def sort_by_name(group: Group) -> None:
 
 
 class ShardedOptimizer(Optimizer):
+    # The options that decide how a weight is cut and what state it has. A load leaves them.
+    _structural: ClassVar[tuple[str, ...]] = ()
     _roster: Roster
+    _group_of: dict[Weight, int]  # every weight, frozen ones too
 
-    def _adopt_trained(self) -> None:
-        """Plans, and makes state for, the weights that have become trainable. Collective."""
+    def _units_for(self, weight: Weight) -> list[Unit]:
+        raise NotImplementedError
+
+    def _make_state(self, weight: Weight) -> None:
         raise NotImplementedError
 
     def _update(self) -> None:
-        raise NotImplementedError
-
-    def _group_index(self, weight: Weight) -> int:
         raise NotImplementedError
 
     def _identity(self, weight: Weight) -> Header:
@@ -78,6 +94,17 @@ class ShardedOptimizer(Optimizer):
         """This rank's share."""
         raise NotImplementedError
 
+    def _adopt(self, also: Collection[Weight] = (), compare_all: bool = False) -> None:
+        """Plans, and makes state for, the weights that have become trainable. Collective.
+
+        With `compare_all` the ranks of every mesh meet, even those that see nothing new on it.
+        """
+        unplanned = (weight for weight in self._group_of if weight not in self._roster.units)
+        fresh = {w: self._units_for(w) for w in unplanned if is_trained(w) or w in also}
+        self._roster.add(fresh, self._group_of if compare_all else ())
+        for weight in fresh:
+            self._make_state(weight)
+
     def _evaluate(self, closure: Callable[[], Any]) -> Any:
         with torch.enable_grad():
             return closure()
@@ -86,7 +113,7 @@ class ShardedOptimizer(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None if closure is None else self._evaluate(closure)
         with torch.no_grad():
-            self._adopt_trained()
+            self._adopt()
             self._update()
         return loss
 
@@ -113,22 +140,24 @@ class ShardedOptimizer(Optimizer):
     def _entries(self) -> dict[Weight, Entry]:
         for hook in state_dict_hooks(self, "state_dict_pre"):
             hook(self)
-        self._adopt_trained()
+        self._adopt()
         entries = {}
         for weight, (counters, spreads) in self._in_order(self._saved()).items():
             rest = {"name": weight.saved_name, **counters}
-            entries[weight] = {"header": encode_header(self._identity(weight), rest)}
+            entries[weight] = {
+                "header": encode_header(self._identity(weight), rest).to(weight.wire)
+            }
             entries[weight] |= {name: checkpoint.export(s, weight) for name, s in spreads.items()}
         return entries
 
     def _in_order(self, by_weight: Mapping[Weight, Any]) -> dict[Weight, Any]:
         """In the order in which every rank meets its weights."""
         exchanges = (exchange for _, exchange in sorted(self._roster.exchanges.items()))
-        return {w: by_weight[w] for exchange in exchanges for w in exchange.weights}
+        return {w: by_weight[w] for each in exchanges for w in each.weights if w in by_weight}
 
     def _saved_options(self, index: int) -> Group:
-        options = group_options(self.param_groups[index]).items()
-        return {name: NOT_SAVED if callable(v) else _copied(v) for name, v in options}
+        options = self.param_groups[index].items()
+        return {n: NOT_SAVED if callable(v) else _copied(v) for n, v in options if n != "params"}
 
     def _after_hooks(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         for hook in state_dict_hooks(self, "state_dict_post"):
@@ -141,30 +170,41 @@ class ShardedOptimizer(Optimizer):
 
         `load_state_dict` takes it. Collective.
         """
-        entries = {w.saved_name or w.name: (w, entry) for w, entry in self._entries().items()}
-        options = {n: self._saved_options(self._group_index(w)) for n, (w, _) in entries.items()}
-        state = {name: entry for name, (_, entry) in entries.items()}
+        ranks = set().union(*(weight.ranks for weight in self._group_of))
+        is_part = dist.is_initialized() and len(ranks) < dist.get_world_size()
+        if is_part and not all(weight.saved_name for weight in self._group_of):
+            raise ValueError(
+                "these parameters have no names, so another pipeline stage's would get the same "
+                "keys; build the optimizer from named_parameters(), or pass model="
+            )
+        state = {
+            weight.saved_name or weight.name: entry for weight, entry in self._entries().items()
+        }
+        options = {
+            w.saved_name or w.name: self._saved_options(i) for w, i in self._group_of.items()
+        }
         return self._after_hooks({"state": state, "param_groups": options})
 
     @torch.no_grad()
     def state_dict(self) -> dict[str, Any]:
         """Collective. Under FSDP1, whose flat parameters have no positions, `named_state_dict`."""
-        if any(is_fsdp1_parameter(weight.param) for weight in self._roster.units):
+        if any(is_fsdp1_parameter(weight.param) for weight in self._group_of):
             if called_by_fsdp1_checkpointing():
-                raise RuntimeError(
-                    "FSDP1's optimizer state dicts take state to be shaped like the flat "
-                    "parameter, which matrix state is not. Save optimizer.named_state_dict(), and "
-                    "give it to optimizer.load_state_dict()."
-                )
+                raise RuntimeError(FSDP1_ADVICE)
             return self.named_state_dict()
         positions: dict[Tensor, int] = {}
         groups = []
         for index, group in enumerate(self.param_groups):
             ids = [positions.setdefault(param, len(positions)) for param in group["params"]]
-            names = {"param_names": list(group["param_names"])} if "param_names" in group else {}
-            groups.append(self._saved_options(index) | names | {"params": ids})
+            groups.append(self._saved_options(index) | {"params": ids})
         state = {positions[weight.param]: entry for weight, entry in self._entries().items()}
         return self._after_hooks({"state": dict(sorted(state.items())), "param_groups": groups})
+
+    def _find(self, state_dict: Mapping[str, Any]) -> Found:
+        is_flat = any(is_fsdp1_parameter(weight.param) for weight in self._group_of)
+        if is_flat and not isinstance(state_dict.get("param_groups"), Mapping):
+            raise RuntimeError(FSDP1_ADVICE)
+        return find(state_dict, self.param_groups, self._group_of)
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -172,22 +212,24 @@ class ShardedOptimizer(Optimizer):
         state_dict = dict(state_dict)
         for hook in state_dict_hooks(self, "load_state_dict_pre"):
             state_dict = hook(self, state_dict) or state_dict
-        self._adopt_trained()
+        self._adopt()
         with self._roster.all_or_none():
-            expectations = {
-                w: Expectation(self._group_index(w), self._identity(w), partial(self._expected, w))
-                for w in self._roster.units
-            }
-            entries, options = match(state_dict, self.param_groups, expectations)
+            entries, options = self._find(state_dict)
+        self._adopt(also=entries)  # frozen now, but trained before the save
+        with self._roster.all_or_none():
+            for weight, (header, entry) in entries.items():
+                check_identity(weight, header, self._identity(weight))
+                check_tensors(weight, entry, self._expected(weight, header))
         self._load_entries(self._in_order(entries))
         for index, saved in options.items():
-            _take_options(self.param_groups[index], saved)
+            free = {name: value for name, value in saved.items() if name not in self._structural}
+            _take_options(self.param_groups[index], free)
         for hook in state_dict_hooks(self, "load_state_dict_post"):
             hook(self)
 
 
 def _copied(value: Any) -> Any:
-    return value.clone() if isinstance(value, Tensor) else value
+    return value.clone() if isinstance(value, Tensor) else copy.copy(value)
 
 
 def _take_options(group: Group, saved: Group) -> None:

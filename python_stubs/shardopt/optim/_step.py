@@ -55,7 +55,7 @@ class Step:
     def work(self, units: Mapping[Unit, Sequence[Tensor]]) -> Note:
         by_group = defaultdict(list)
         for unit in units:
-            by_group[self.optimizer._group_index(unit.weight)].append(unit)
+            by_group[self.optimizer._group_of[unit.weight]].append(unit)
         for group, members in by_group.items():
             batch = Batch([], [], [], [])
             for unit in members:
@@ -75,7 +75,7 @@ class Step:
         STEPS.apply_update_(
             box.of(self.values[weight][piece], weight.pieces[piece].box),
             result,
-            self.rates[self.optimizer._group_index(weight)],
+            self.rates[self.optimizer._group_of[weight]],
             options["weight_decay"],
             seed_for(options["seed"], state.stream, state.step),
             box.start,

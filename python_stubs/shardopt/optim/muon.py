@@ -17,7 +17,7 @@ def _scale(rows: int, cols: int, adjust_lr_fn: str | None) -> float:
 
 
 class Muon(MatrixOptimizer):
-    """Momentum, orthogonalised (Jordan et al. 2024), with the options of torch.optim.Muon.
+    """Momentum, orthogonalised (Jordan et al. 2024), with option names from torch.optim.Muon.
 
     `betas` and `eps` are for the weights that go to AdamW. docs/optimizers.md lists the options.
     """
