@@ -32,24 +32,20 @@ Result checked_result(const Argument& factor, const std::optional<at::Tensor>& p
                                                        factor.tensor.options().dtype(at::kLong))};
 }
 
-void take_rows(at::Tensor out, const at::Tensor& rows, const at::Tensor& order) {
-  at::gather_out(out, rows, -2, order.unsqueeze(-1).expand_as(rows));
-}
-
 void decompose_into(const Result& result, const at::Tensor& factor) {
-  const int64_t size = factor.size(-1);
-  result.order.copy_(at::arange(size, result.order.options()));
-  take_rows(result.vectors, decompose(factor).vectors.mT(), result.order.flip(-1));
+  result.order.copy_(at::arange(factor.size(-1), result.order.options()));
+  decompose(result.vectors, factor);
+  result.vectors.copy_(result.vectors.flip(-2));
 }
 
 // `powers` holds factor · previous, transposed, and is used up.
 void refresh_into(const Result& result, const at::Tensor& powers, const at::Tensor& previous) {
-  const at::Tensor& products = result.vectors;
-  const at::Tensor estimates = products.copy_(previous.mT()).mul_(powers).sum(-1);
+  at::Tensor vectors = result.vectors;
+  const at::Tensor estimates = vectors.copy_(previous.mT()).mul_(powers).sum(-1);
   result.order.copy_(estimates.argsort(/*stable=*/true, -1, /*descending=*/true));
-  take_rows(result.vectors, powers, result.order);
+  at::gather_out(vectors, powers, -2, result.order.unsqueeze(-1).expand_as(powers));
 
-  at::Tensor basis = result.vectors.mT();
+  at::Tensor basis = vectors.mT();
   at::Tensor reflectors = powers.mT();
   at::Tensor scales = empty_state(estimates);
   at::geqrf_out(reflectors, scales, basis);

@@ -18,12 +18,12 @@ at::Tensor inverse_root(const at::Tensor& factor, double root, double eps) {
 
   at::Tensor out = empty_state(factor);
   for_each_group(factor, factor.dim() - 2, [&](const Group& group) {
-    const auto [values, vectors] = decompose(group(factor));
+    const at::Tensor result = group(out);
+    const at::Tensor values = decompose(result, group(factor));
     // Rounding leaves a singular factor's zero eigenvalues slightly negative, often below −eps.
     values.clamp_min_(0).add_(eps).pow_(-0.5 / root);
-    const kernels::Unfolding half = kernels::matrices(vectors.mul_(values.unsqueeze(-2)));
-    kernels::multiply(kernels::matrices(group(out), kernels::Structure::kSymmetric), half,
-                      half.t());
+    const kernels::Unfolding half = kernels::matrices(result.mul(values.unsqueeze(-1)));
+    kernels::multiply(kernels::matrices(result, kernels::Structure::kSymmetric), half.t(), half);
   });
   return out;
 }

@@ -2,43 +2,29 @@
 
 #include <ATen/ops/linalg_eigh.h>
 
+#include <cmath>
 #include <limits>
 
 #include "ops/tensors.h"
 
 namespace shardopt::ops {
-namespace {
 
-bool all_finite(const at::Tensor& matrices) {
-  return max_magnitude(matrices).max().item<double>() < std::numeric_limits<double>::infinity();
-}
-
-Spectrum eigh(const at::Tensor& matrices) {
-  auto [values, vectors] = at::linalg_eigh(matrices);
-  return {std::move(values), std::move(vectors)};
-}
-
-// In fp32, LAPACK can fail on finite matrices of very low rank, by an error or by returning NaN.
-Spectrum decompose_finite(const at::Tensor& matrices) {
-  if (matrices.scalar_type() == at::kDouble) return eigh(matrices);
+at::Tensor decompose(const at::Tensor& vectors, const at::Tensor& matrices) {
+  at::Tensor columns = vectors.mT();  // LAPACK's own layout, so it works in place
+  at::Tensor values = at::empty(matrices.sizes().slice(0, matrices.dim() - 1), matrices.options());
   try {
-    Spectrum spectrum = eigh(matrices);
-    if (all_finite(spectrum.vectors)) return spectrum;
+    at::linalg_eigh_out(values, columns, matrices);
+    if (std::isfinite(values.sum().item<double>() + vectors.sum().item<double>())) return values;
   } catch (const c10::LinAlgError&) {  // NOLINT(bugprone-empty-catch): retried below
   }
-  const Spectrum precise = eigh(matrices.to(at::kDouble));
-  return {precise.values.to(at::kFloat), precise.vectors.to(at::kFloat)};
-}
 
-}  // namespace
-
-Spectrum decompose(const at::Tensor& matrices) {
-  if (all_finite(matrices)) return decompose_finite(matrices);
+  // In fp32, LAPACK can also fail on finite matrices of very low rank.
   const at::Tensor broken = max_magnitude(matrices).isfinite().logical_not();
-  const Spectrum spectrum = decompose_finite(matrices.masked_fill(broken, 0));
+  const auto [precise_values, precise_columns] =
+      at::linalg_eigh(matrices.masked_fill(broken, 0).to(at::kDouble));
   constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
-  return {spectrum.values.masked_fill_(broken.squeeze(-1), kNan),
-          spectrum.vectors.masked_fill_(broken, kNan)};
+  columns.copy_(precise_columns).masked_fill_(broken, kNan);
+  return values.copy_(precise_values).masked_fill_(broken.squeeze(-1), kNan);
 }
 
 }  // namespace shardopt::ops

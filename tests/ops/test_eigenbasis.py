@@ -27,9 +27,11 @@ def test_a_factor_of_rank_one_with_zero_columns_gives_an_orthogonal_basis(scale,
         torch.testing.assert_close(basis.T @ basis, torch.eye(200, device=device))
 
 
-def test_a_non_finite_matrix_gives_nan_and_spares_the_rest_of_its_batch(device):
+@pytest.mark.parametrize("fault", [torch.inf, torch.nan])
+@pytest.mark.parametrize("column", [0, 2])
+def test_a_non_finite_matrix_gives_nan_and_spares_the_rest_of_its_batch(fault, column, device):
     factor = torch.eye(4, device=device).repeat(3, 1, 1)
-    factor[1, 2, 2] = torch.inf
+    factor[1, 2, column] = factor[1, column, 2] = fault
     basis, _ = eigenbasis(factor)
     assert basis[1].isnan().all()
     assert basis[[0, 2]].isfinite().all()
