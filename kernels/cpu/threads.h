@@ -15,7 +15,7 @@ namespace shardopt::kernels::cpu {
 class SerialLapack {
  public:
   SerialLapack() {
-    at::internal::lazy_init_num_threads();  // or a thread's first ATen call would undo this
+    at::get_num_threads();  // torch sets a new thread up on first use, which would undo this
     if (MKL_Set_Num_Threads_Local != nullptr) before_ = MKL_Set_Num_Threads_Local(1);
   }
   ~SerialLapack() {
