@@ -120,8 +120,9 @@ def parallelize(model: Transformer, layout: str, device: torch.device) -> nn.Mod
 
 def make_optimizer(name: str, lr: float, model: nn.Module, options: argparse.Namespace) -> Any:
     if name == "adamw":
+        foreach = False if "tp" in options.layout else None  # it cannot mix meshes
         return torch.optim.AdamW(
-            model.parameters(), lr, (0.9, 0.95), weight_decay=0.1, foreach=False
+            model.parameters(), lr, (0.9, 0.95), weight_decay=0.1, foreach=foreach
         )
     # The sharding is read from the parameters, except where they do not show it.
     extras: Any = {"fsdp1": {"model": model}, "ddp": {"group": dist.group.WORLD}}.get(
