@@ -8,7 +8,11 @@ set(TORCH_CUDA_VERSION "" CACHE STRING "torch.version.cuda; empty for a CPU-only
 set(SHARDOPT_CUDA AUTO CACHE STRING "Build the CUDA back end: AUTO, ON or OFF")
 option(SHARDOPT_TESTS "Build the C++ tests" OFF)
 option(SHARDOPT_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
-if(NOT EXISTS "${TORCH_ROOT}/include/torch/library.h")
+# In conda the package's libraries are links into the environment, and the headers are there too.
+file(REAL_PATH "${TORCH_ROOT}/lib/libc10${CMAKE_SHARED_LIBRARY_SUFFIX}" c10_library)
+cmake_path(GET c10_library PARENT_PATH torch_libraries)
+cmake_path(REPLACE_FILENAME torch_libraries include OUTPUT_VARIABLE torch_headers)
+if(NOT EXISTS "${torch_headers}/torch/library.h")
   message(FATAL_ERROR "TORCH_ROOT is not a torch package. Build with `pip install .` or `make`.")
 endif()
 
@@ -33,15 +37,15 @@ include_directories(${PROJECT_SOURCE_DIR})
 # Torch's own CMake package is not used: it fails on a CUDA torch when there is no nvcc.
 function(import_torch_libraries target)
   add_library(${target} INTERFACE)
-  target_include_directories(${target} SYSTEM INTERFACE ${TORCH_ROOT}/include)
+  target_include_directories(${target} SYSTEM INTERFACE ${torch_headers})
   foreach(name ${ARGN})
     target_link_libraries(${target} INTERFACE
-      ${TORCH_ROOT}/lib/${CMAKE_SHARED_LIBRARY_PREFIX}${name}${CMAKE_SHARED_LIBRARY_SUFFIX})
+      ${torch_libraries}/${CMAKE_SHARED_LIBRARY_PREFIX}${name}${CMAKE_SHARED_LIBRARY_SUFFIX})
   endforeach()
 endfunction()
 import_torch_libraries(torch_cpu_libraries torch_cpu c10)
 # at::parallel_for is an inline OpenMP region, which must use the runtime that torch uses.
-find_library(OpenMP_gomp_LIBRARY libgomp.so.1 HINTS ${TORCH_ROOT}/lib)
+find_library(OpenMP_gomp_LIBRARY libgomp.so.1 HINTS ${torch_libraries})
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 # One build of the innermost loops: kernels/cpu/simd.h declares `name`.
