@@ -167,9 +167,8 @@ class Product {
     const auto for_each_entry = [&](const auto& visit) {
       for (int64_t i = 0; i < rows.lines.size(); ++i) {
         const Range held = held_columns(out_.structure, rows.lines.piece(i, 1), cols.lines);
-        T* line = &whole[i * kMaxTileCols];
         for (int64_t j = held.begin - cols.lines.begin; j < held.end - cols.lines.begin; ++j) {
-          visit(line[j], data[row_offsets[i] + col_offsets[j]]);
+          visit(whole[kWholeTileRows[i] + j], data[row_offsets[i] + col_offsets[j]]);
         }
       }
     };

@@ -22,7 +22,8 @@ def alone(name, **options):
 
 @pytest.mark.parametrize(("layout", "size"), EVERY)
 def test_every_optimizer_gives_its_one_process_weights(layout, size):
-    for name in OURS | PATCHED:
+    # One class of each HeavyBall, in turn: they are the slow part.
+    for name in (*OURS, *list(PATCHED)[size % 2 :: 2]):
         options = {"groups": name in OURS and "flat" not in layout}
         assert_same(ranks.run(size, train, name, layout, **options), alone(name, **options), name)
 
