@@ -29,6 +29,11 @@ class Unit:
         return self.box.numel * self.weight.state_dtype.itemsize
 
 
+def preconditioning_flops(box: Box, sides: Sequence[int]) -> float:
+    """A step's products along each side, and that side's share of a refresh."""
+    return sum(side * (box.numel + side**2 / 4) for side in sides)
+
+
 def assign_owners(units: Sequence[Unit], ranks: int) -> None:
     """Gives each unit without an owner, largest first, to the rank that it leaves least loaded.
 

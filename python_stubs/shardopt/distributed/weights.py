@@ -63,6 +63,11 @@ class Weight:
         return next((n for n in (self.name, self.label) if not n.startswith(UNNAMED)), None)
 
     @property
+    def key(self) -> str:
+        """In `stats` and named state dicts."""
+        return self.saved_name or self.name
+
+    @property
     def is_plain(self) -> bool:
         """The parameter is the whole weight, and no other rank is involved."""
         wrapped = isinstance(self.param, DTensor) or is_fsdp1_parameter(self.param)

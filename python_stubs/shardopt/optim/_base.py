@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroup
 from shardopt.distributed import checkpoint, groups
 from shardopt.distributed.boxes import Box, Shape
 from shardopt.distributed.checkpoint import Spread
-from shardopt.distributed.plan import Unit
+from shardopt.distributed.plan import Unit, preconditioning_flops
 from shardopt.distributed.roster import Roster
 from shardopt.distributed.weights import Reader, Weight, unpack
 from shardopt.optim._common import Group, Params
@@ -105,7 +105,7 @@ class MatrixOptimizer(ShardedOptimizer):
                 f"would get a preconditioner of side {max(sides):,}, with {size / 2**30:,.0f} GiB "
                 f"of state; set {limit} to at most {MAX_SIDE}, or give it algorithm='adamw'"
             )
-        flops = sum(side * (box.numel + side**2 / 4) for side in sides)
+        flops = preconditioning_flops(box, sides)
         return Unit(weight, box, flops, size), {"counts": COUNTS, **slots}
 
     def _units_for(self, weight: Weight) -> list[Unit]:

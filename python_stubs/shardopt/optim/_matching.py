@@ -59,7 +59,7 @@ def _keys_of(
     if None not in by_name and all(weight.saved_name for weight in weights):
         return {weight: by_name.get(weight.saved_name) for weight in weights}
     if isinstance(groups, Mapping):
-        return {weight: weight.saved_name or weight.name for weight in weights}
+        return {weight: weight.key for weight in weights}
     # Named parameters are sorted, so their positions are not those of unnamed ones.
     sorted_here = any("param_names" in group for group in own_groups)
     sorted_there = any("param_names" in group for group in groups)
@@ -83,7 +83,7 @@ def _options_of(
     options: dict[int, Group] = {}
     for weight, key in keys.items():
         if isinstance(groups, Mapping):
-            saved = groups.get(weight.saved_name or weight.name)
+            saved = groups.get(weight.key)
         else:
             saved = next((group for group in groups if key in group["params"]), None)
         if saved is not None:

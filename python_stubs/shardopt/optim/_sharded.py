@@ -124,7 +124,7 @@ class ShardedOptimizer(Optimizer):
         """
         own = {weight: self._counts(weight) for weight in self._roster.units}
         return {
-            weight.saved_name or weight.name: {
+            weight.key: {
                 **Counts(*map(sum, zip(*counts, strict=True)))._asdict(),
                 "local_state_bytes": own[weight].state_bytes,
             }
@@ -177,12 +177,8 @@ class ShardedOptimizer(Optimizer):
                 "these parameters have no names, so another pipeline stage's would get the same "
                 "keys; build the optimizer from named_parameters(), or pass model="
             )
-        state = {
-            weight.saved_name or weight.name: entry for weight, entry in self._entries().items()
-        }
-        options = {
-            w.saved_name or w.name: self._saved_options(i) for w, i in self._group_of.items()
-        }
+        state = {weight.key: entry for weight, entry in self._entries().items()}
+        options = {w.key: self._saved_options(i) for w, i in self._group_of.items()}
         return self._after_hooks({"state": state, "param_groups": options})
 
     @torch.no_grad()
