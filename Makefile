@@ -7,7 +7,9 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 CXX_DIRS := ops kernels tests/kernels
 CXX_FILES := $(shell find $(CXX_DIRS) -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 
-.PHONY: build train test sanitize benchmark lint format clean
+FRAMEWORKS ?= $(patsubst tests/frameworks/%/requirements.txt,%,$(wildcard tests/frameworks/*/requirements.txt))
+
+.PHONY: build train test test-integrations sanitize benchmark lint format clean
 
 build: $(BUILD)/installed
 	cmake --build $(BUILD)
@@ -21,6 +23,10 @@ test: build $(VENV)/test.group $(VENV)/heavyball3
 	cmake --build $(BUILD) --target kernel_tests
 	$(BUILD)/tests/kernels/kernel_tests --gtest_brief=1
 	python -m pytest $(ARGS)
+
+test-integrations: build $(FRAMEWORKS:%=$(VENV)/frameworks/%/installed)
+	set -e; for name in $(FRAMEWORKS); do \
+		$(VENV)/frameworks/$$name/bin/python -m pytest tests/frameworks/$$name $(ARGS); done
 
 sanitize: $(VENV)/build.group
 	cmake -GNinja -S . -B build/sanitize -DSHARDOPT_TESTS=ON -DSHARDOPT_SANITIZE=ON \
@@ -64,6 +70,16 @@ $(VENV)/%.group: pyproject.toml $(VENV)/created
 # The tests cover two releases of HeavyBall, so the second goes in a directory of its own.
 $(VENV)/heavyball3: $(VENV)/created
 	$(VENV)/bin/pip install --quiet --no-deps --upgrade --target $@ heavyball==3.2.1
+
+# The frameworks' pins conflict, so each has its own environment, which borrows torch and shardopt.
+# no-deps.txt is for packages whose pins would replace that torch.
+SITE := -c 'import site; print(site.getsitepackages()[0])'
+$(VENV)/frameworks/%/installed: tests/frameworks/%/requirements.txt | $(VENV)/test.group
+	$(VENV)/bin/python -m venv --clear --without-pip $(@D)
+	echo "import site; site.addsitedir('$$($(VENV)/bin/python $(SITE))')" > $$($(@D)/bin/python $(SITE))/base.pth
+	$(@D)/bin/python -m pip install --quiet -r $<
+	$(if $(wildcard $(<D)/no-deps.txt),$(@D)/bin/python -m pip install --quiet --no-deps -r $(<D)/no-deps.txt)
+	touch $@
 
 $(BUILD)/installed: setup.py $(VENV)/build.group
 	SHARDOPT_BUILD_DIR=$(abspath $(BUILD)) $(VENV)/bin/pip install --no-build-isolation -e '.[examples]'
