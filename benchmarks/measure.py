@@ -16,17 +16,17 @@ MIN_ROUNDS = 5
 MIN_SAMPLE_SECONDS = 0.005
 
 
-def _now() -> float:
+def now() -> float:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter()
 
 
 def _seconds(call: Call, repeats: int) -> float:
-    start = _now()
+    start = now()
     for _ in range(repeats):
         call()
-    return (_now() - start) / repeats
+    return (now() - start) / repeats
 
 
 def interleaved_seconds(calls: Sequence[Call], budget: float) -> list[float]:

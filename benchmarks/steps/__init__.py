@@ -1,0 +1,1 @@
+"""Whole optimizer steps against other libraries: `python -m benchmarks.steps`."""

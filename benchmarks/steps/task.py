@@ -1,0 +1,48 @@
+"""The work that all contenders do alike, and one library's way of doing it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from benchmarks.steps.workloads import Workload
+
+ALGORITHMS = {"soap": "SOAP", "shampoo": "Shampoo", "kron": "Kron", "muon": "Muon"}
+LR = 1e-3
+WEIGHT_DECAY = 0.01
+BETAS = (0.9, 0.95)
+MUON_MOMENTUM = 0.95
+# Each precision as torch.set_float32_matmul_precision names it.
+MATMUL_PRECISIONS = {"fp32": "highest", "tf32": "high", "bf16": "medium"}
+
+
+@dataclass(frozen=True)
+class Task:
+    workload: Workload
+    device: str = "cpu"
+    precision: str = "fp32"
+    threads: int = 1
+    max_side: int = 2048
+    period: int = 10
+    clock: str = "wall"
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One optimizer class at one choice of settings."""
+
+    library: str
+    settings: str
+    build: Callable[[list[Tensor], Task], Optimizer]
+    compiled: bool = False  # if not, even the library's own torch.compile decorators are off
+    unrolled: bool = False  # one graph holds every parameter, so compiling grows with their number
+    periodic: bool = True  # if not, all its steps cost the same
+
+    @property
+    def name(self) -> str:
+        return f"{self.library}: {self.settings}"
+
+
+class UnavailableError(Exception):
+    """The library is installed, but not in a version that has this."""
