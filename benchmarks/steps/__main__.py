@@ -18,6 +18,7 @@ from benchmarks.steps import plot, sections, table
 from benchmarks.steps.contenders import PEERS, ours
 from benchmarks.steps.race import Race
 from benchmarks.steps.results import Comparison
+from benchmarks.steps.screenings import Screenings
 from benchmarks.steps.task import ALGORITHMS, MATMUL_PRECISIONS, Task
 from benchmarks.steps.workloads import WORKLOADS
 from shardopt.check.pool import Pools
@@ -51,6 +52,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--patience", type=float, default=300, help="seconds for a contender to start, or to step")
     add("--eager", action="store_true", help="compile nothing: quicker, but unfair to the peers")
     add("--max-unrolled", type=int, default=64, help="the most matrices to compile as one graph")
+    add("--reuse-screening", action="store_true", help="of the peers, from the last run in --out")
     add("--clock", choices=("wall", "cpu"), default="wall", help="cpu suits a busy machine")
     options = parser.parse_args(arguments)
     on_cpu = options.device == "cpu"
@@ -124,7 +126,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options.out.mkdir(parents=True, exist_ok=True)
     log = options.out / "steps.log"
     log.write_text("")
-    race = Race(log, options.seconds, options.patience, not options.eager, options.max_unrolled)
+    machine = f"{measure.hardware(torch.device(options.device))}, {_versions()}"
+    screenings = Screenings(options.out / "screenings.json", machine, options.reuse_screening)
+    race = Race(
+        log, options.seconds, options.patience, not options.eager, options.max_unrolled, screenings
+    )
     rows, start = [], time.monotonic()
     with contextlib.closing(Pools()) as pools:
         for row in comparisons(options, race, pools):

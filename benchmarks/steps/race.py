@@ -14,6 +14,7 @@ from benchmarks.steps import timing
 from benchmarks.steps.fairness import Judge
 from benchmarks.steps.results import Entry
 from benchmarks.steps.runner import Gemm, Runner
+from benchmarks.steps.screenings import Screenings
 from benchmarks.steps.task import Candidate, Task
 from benchmarks.steps.worker import Worker, WorkerError
 
@@ -75,8 +76,8 @@ class Race:
     patience: float
     compile: bool
     max_unrolled: int
+    screenings: Screenings
     _verdicts: dict[tuple[str, str], Entry] = field(default_factory=dict)
-    _screened: dict[tuple[str, str, Task], Entry] = field(default_factory=dict)
 
     def _runner(self, candidate: Candidate, task: Task) -> Worker:
         return Worker(self.log, self.patience, Runner, candidate, task)
@@ -138,15 +139,18 @@ class Race:
         self, algorithm: str, candidates: Sequence[Candidate], task: Task
     ) -> list[Contender]:
         """Gives each an estimate of its time, or a status that says why it has none."""
-        self._judge(algorithm, (c for c in candidates if not self._ruled_out(c, task)), task)
+        known = [self.screenings.get(algorithm, candidate, task) for candidate in candidates]
+        new = (c for c, entry in zip(candidates, known, strict=True) if entry is None)
+        self._judge(algorithm, (c for c in new if not self._ruled_out(c, task)), task)
         screened: list[Contender] = []
-        for candidate in candidates:
-            key = algorithm, candidate.name, task
-            if key not in self._screened:
-                entry = self._screened[key] = self._screen_new(algorithm, candidate, task, screened)
-                outcome = f"{entry.screening * 1e3:.4g} ms" if entry.screening else entry.status
-                print(f"  {candidate.name}: {outcome}", file=sys.stderr, flush=True)
-            screened.append(Contender(candidate, task, replace(self._screened[key])))
+        for candidate, entry in zip(candidates, known, strict=True):
+            if entry is None or self._ruled_out(candidate, task):
+                entry = self._screen_new(algorithm, candidate, task, screened)
+                if entry.cosine is not None:
+                    self.screenings.put(algorithm, candidate, task, entry)
+            outcome = f"{entry.screening * 1e3:.4g} ms" if entry.screening else entry.status
+            print(f"  {candidate.name}: {outcome}", file=sys.stderr, flush=True)
+            screened.append(Contender(candidate, task, entry))
         return screened
 
     def weigh(self, contenders: Iterable[Contender]) -> None:

@@ -12,6 +12,7 @@ from benchmarks.steps.contenders import PEERS, torch_optim
 from benchmarks.steps.fairness import Judge
 from benchmarks.steps.race import Contender, finalists
 from benchmarks.steps.results import Entry
+from benchmarks.steps.screenings import Screenings
 from benchmarks.steps.task import Task
 
 TASK = Task(workloads.tiny(None), threads=torch.get_num_threads())
@@ -90,3 +91,14 @@ def test_the_command_accounts_for_every_peer(tmp_path):
     assert all(f"| {name} |" in report for name in entries)
     labels = "".join(ElementTree.parse(tmp_path / "steps.svg").getroot().itertext())
     assert f"{row['figures']['speed_up']:.2f}× pytorch-optimizer" in labels
+
+
+def test_a_screening_is_reused_only_on_request_and_for_the_same_work(tmp_path):
+    path, peer = tmp_path / "screenings.json", first("torch", "muon")
+    entry = Entry("torch", "eager", screening=0.5, differences=("it multiplies in bf16",))
+    Screenings(path, "here", reuse=False).put("muon", peer, TASK, entry)
+
+    assert Screenings(path, "here", reuse=True).get("muon", peer, TASK) == entry
+    assert not Screenings(path, "here", reuse=False).get("muon", peer, TASK)
+    assert not Screenings(path, "there", reuse=True).get("muon", peer, TASK)
+    assert not Screenings(path, "here", reuse=True).get("muon", peer, replace(TASK, max_side=8))

@@ -11,7 +11,7 @@ LIBRARY = "torch"
 
 
 def with_compiled_step(optimizer: Optimizer) -> Optimizer:
-    optimizer.step = torch.compile(optimizer.step)  # type: ignore[method-assign]
+    optimizer.step = torch.compile(optimizer.step)  # type: ignore[assignment,method-assign]
     return optimizer
 
 
