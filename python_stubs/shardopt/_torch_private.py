@@ -1,9 +1,10 @@
 """Every private PyTorch name that shardopt uses, so that a new release is checked in one place."""
 
+import gc
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.distributed import ProcessGroup
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
@@ -31,6 +33,8 @@ __all__ = [
 
 # The traceable collectives. Their Python wrappers are renamed between releases; the ops are not.
 collectives = torch.ops._c10d_functional
+
+T = TypeVar("T")
 
 
 def schema_of(op: OpOverload) -> torch.FunctionSchema:
@@ -80,16 +84,68 @@ def is_fsdp1_parameter(parameter: Tensor) -> bool:
     return getattr(parameter, "_fsdp_flattened", False) or hasattr(parameter, "_is_flat_param")
 
 
+def is_fsdp2_parameter(parameter: Tensor) -> bool:
+    """Slow: only FSDP2's own record of a DTensor tells it from a tensor-parallel one."""
+    return isinstance(parameter, DTensor) and any(
+        "sharded_param" in holder if type(holder) is dict else type(holder).__name__ == "FSDPParam"
+        for holder in gc.get_referrers(parameter)
+    )
+
+
+def called_by(*callers: str) -> bool:
+    """Each is the full name of a package, a module, or a module and a function."""
+    prefixes = tuple(f"{caller}." for caller in callers)
+    return any(
+        f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}.".startswith(prefixes)
+        for frame, _ in traceback.walk_stack(None)
+    )
+
+
 def called_by_fsdp1_checkpointing() -> bool:
-    callers = ("torch.distributed.fsdp", "torch.distributed.checkpoint.state_dict.")
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
-    return any(f"{module}.".startswith(callers) for module in modules)
+    return called_by("torch.distributed.fsdp", "torch.distributed.checkpoint.state_dict")
+
+
+def called_to_fill_state() -> bool:
+    return called_by("torch.distributed.checkpoint.state_dict._init_optim_state")
+
+
+def called_to_apply_in_backward() -> bool:
+    return called_by("torch.distributed.optim.apply_optimizer_in_backward")
+
+
+def called_by_ddp_after_reducing() -> bool:
+    return called_by("torch.distributed.algorithms.ddp_comm_hooks.optimizer_overlap_hooks")
+
+
+def is_in_backward() -> bool:
+    """Not in the callbacks that end the pass, by when the gradients are finished."""
+    return torch._C._current_autograd_node() is not None
+
+
+def backward_pass_id() -> int:
+    return torch._C._current_graph_task_id()
+
+
+def _instances(cls: type[T]) -> list[T]:
+    """Nothing leads from a parameter to the DDP or FSDP1 that wraps it, so look everywhere."""
+    return [each for each in gc.get_objects() if issubclass(type(each), cls)]
+
+
+def parameters_under_ddp() -> Iterator[Tensor]:
+    for wrapper in _instances(nn.parallel.DistributedDataParallel):
+        if "reducer" in vars(wrapper) and wrapper.process_group.size() > 1:
+            yield from wrapper._module_parameters
+
+
+def all_fsdp1_wrappers() -> Sequence[nn.Module]:
+    return _instances(FullyShardedDataParallel)
 
 
 class FlatMember(NamedTuple):
     """One of the original parameters inside an FSDP1 flat parameter."""
 
     param: Tensor  # what the optimizer is given: the original, or else the flat parameter
+    is_original: bool
     module: nn.Module
     attribute: str
     shape: tuple[int, ...]  # before FSDP; under tensor parallelism, the local shard's
@@ -101,8 +157,8 @@ class FlatMember(NamedTuple):
     device: torch.device
 
 
-def fsdp1_members(model: nn.Module) -> Iterator[FlatMember]:
-    for wrapper in model.modules():
+def fsdp1_members(modules: Iterable[nn.Module]) -> Iterator[FlatMember]:
+    for wrapper in modules:
         handle = vars(wrapper).get("_handle")
         flat = getattr(handle, "flat_param", None)
         if handle is None or flat is None:
@@ -114,6 +170,7 @@ def fsdp1_members(model: nn.Module) -> Iterator[FlatMember]:
             first = shard.intra_param_start_idx or 0
             yield FlatMember(
                 param=flat if flat._params is None else flat._params[index],
+                is_original=flat._params is not None,
                 module=info.module,
                 attribute=info.param_name,
                 shape=tuple(flat._shapes[index]),

@@ -3,6 +3,7 @@
 Nothing past this module knows FSDP from tensor parallelism.
 """
 
+import itertools
 import math
 import re
 from collections import defaultdict
@@ -16,7 +17,13 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from shardopt._torch_private import FlatMember, fsdp1_members, is_fsdp1_parameter, local_of
+from shardopt._torch_private import (
+    FlatMember,
+    all_fsdp1_wrappers,
+    fsdp1_members,
+    is_fsdp1_parameter,
+    local_of,
+)
 from shardopt.distributed import boxes, groups
 from shardopt.distributed.boxes import Box, Shape
 from shardopt.sharding_rules.layout import Layout, from_placements
@@ -52,10 +59,7 @@ class Weight:
 
     def __post_init__(self) -> None:
         self._local_shape = local_of(self.param).shape
-
-    @property
-    def state_dtype(self) -> torch.dtype:
-        return torch.promote_types(self.param.dtype, torch.float32)
+        self.state_dtype = torch.promote_types(self.param.dtype, torch.float32)
 
     @property
     def saved_name(self) -> str | None:
@@ -77,7 +81,7 @@ class Weight:
         if local.shape != self._local_shape:
             raise RuntimeError(
                 f"{self.label} had the local shape {tuple(self._local_shape)} and now has "
-                f"{tuple(local.shape)}. Build the optimizer after the model is wrapped or sharded."
+                f"{tuple(local.shape)}. Build the optimizer after changing the model."
             )
         views = []
         for piece in self.pieces:
@@ -177,12 +181,20 @@ class Reader:
         for module in self.paths:
             for attribute, param in module.named_parameters(recurse=False):
                 self.homes.setdefault(param, (module, attribute))
-        for member in fsdp1_members(model) if model is not None else ():
+        for member in fsdp1_members(self.paths):
             self.members[member.param].append(member)
 
+    def find_fsdp1_wrappers(self, params: Sequence[Tensor]) -> None:
+        """For an optimizer that was built before the wrappers, and so could not be given them."""
+        hidden = {p for p in params if is_fsdp1_parameter(p) and p not in self.members}
+        for member in fsdp1_members(all_fsdp1_wrappers()) if hidden else ():
+            if member.param in hidden and (member.is_original or member.module in self.paths):
+                self.members[member.param].append(member)
+
     def _place(self, weight: Weight, module: nn.Module, attribute: str) -> Weight:
-        weight.module = module
-        weight.label = WRAPPERS.sub("", f"{self.paths[module]}.{attribute}".lstrip("."))
+        if module in self.paths:
+            weight.module = module
+            weight.label = WRAPPERS.sub("", f"{self.paths[module]}.{attribute}".lstrip("."))
         return weight
 
     def _weights_in(self, param: Tensor, given: str) -> list[Weight]:
@@ -209,6 +221,11 @@ class Reader:
         self.names -= {weight.name for weight in weights}
 
     def read(self, params: Sequence[Tensor], names: Sequence[str] | None = None) -> list[Weight]:
+        weights = self.locate(params, names)
+        self.register(weights)
+        return weights
+
+    def locate(self, params: Sequence[Tensor], names: Sequence[str] | None) -> list[Weight]:
         weights: list[Weight] = []
         for param, given in zip(params, names or [""] * len(params), strict=True):
             if param in self.seen:  # tied, and listed twice
@@ -222,10 +239,14 @@ class Reader:
             # Flat parameters come in the wrappers' order. Positions must follow the model's.
             order = {module: index for index, module in enumerate([None, *self.paths])}
             weights.sort(key=lambda weight: order[weight.module])
+        return weights
+
+    def register(self, weights: Sequence[Weight]) -> None:
+        """Numbers the weights that have no name."""
         for weight in weights:
-            weight.name = weight.name or f"{UNNAMED}{len(self.names)}"
+            numbered = (f"{UNNAMED}{number}" for number in itertools.count(len(self.names)))
+            weight.name = weight.name or next(n for n in numbered if n not in self.names)
             weight.label = weight.label or weight.name
             if weight.name in self.names:
                 raise ValueError(f"two parameters are named {weight.name}; give each its own name")
             self.names.add(weight.name)
-        return weights

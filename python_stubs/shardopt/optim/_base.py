@@ -12,13 +12,13 @@ from shardopt.distributed.boxes import Box, Shape
 from shardopt.distributed.checkpoint import Spread
 from shardopt.distributed.plan import Unit, preconditioning_flops
 from shardopt.distributed.roster import Roster
-from shardopt.distributed.weights import Reader, Weight, unpack
-from shardopt.optim._common import Group, Params
+from shardopt.distributed.weights import Weight, unpack
+from shardopt.optim._common import Group, Params, sort_by_name
 from shardopt.optim._matching import Entry, Header
 from shardopt.optim._matrices import matrix_boxes, matrix_shape
 from shardopt.optim._options import check_options
 from shardopt.optim._roles import Roles
-from shardopt.optim._sharded import Counts, ShardedOptimizer, sort_by_name
+from shardopt.optim._sharded import Counts, ShardedOptimizer
 from shardopt.optim._state import COUNTS, Batch, Slot, WeightState
 from shardopt.optim._step import Step
 
@@ -54,33 +54,38 @@ class MatrixOptimizer(ShardedOptimizer):
     ) -> None:
         self._roles = Roles(params) if isinstance(params, nn.Module) else None
         listed, model = unpack(params, model)
-        self._reader = Reader(model, group)
-        self._roster = Roster(channels=1)
-        self._group_of = {}
-        self._implied: dict[Weight, Group] = {}  # the options that the module implies
-        self._planned: dict[Weight, dict[Unit, dict[str, Slot]]] = {}
-        self._states: dict[Weight, WeightState] = {}
+        self._implied: dict[str, Group] = {}  # by name, the options that the module implies
+        self._set_up(model, group)
         self._built = False
         shared = {"algorithm": self.algorithm, "batch_dims": 0, "split": None}
         super().__init__(listed, shared | defaults)
         self._built = True
-        self._adopt(compare_all=True)
+        self._plan_first_groups()
+
+    def _start_afresh(self, previous: Mapping[Weight, Weight]) -> None:
+        self._roster = Roster(channels=1)
+        self._planned: dict[Weight, dict[Unit, dict[str, Slot]]] = {}
+        self._states: dict[Weight, WeightState] = {}
 
     def add_param_group(self, param_group: Group) -> None:
         check_options(self.defaults | param_group, self.algorithm)
+        if self._built and self._is_being_rebuilt():
+            self._add_unread(param_group)
+            return
         super().add_param_group(param_group)
+        reader = self._binding.reader
         weights: list[Weight] = []
         try:
-            weights = self._reader.read(param_group["params"], param_group.get("param_names"))
+            weights = reader.read(param_group["params"], param_group.get("param_names"))
             sort_by_name(param_group)
             for weight in weights:
                 self._group_of[weight] = len(self.param_groups) - 1
                 if self._roles and not self._built:
-                    self._implied[weight] = self._roles.options(weight)
+                    self._implied[weight.name] = self._roles.options(weight)
             if self._built:
-                self._adopt(compare_all=True)
+                self._plan_new_groups()
         except ValueError:
-            self._reader.forget(self.param_groups.pop()["params"], weights)
+            reader.forget(self.param_groups.pop()["params"], weights)
             self._group_of = {w: index for w, index in self._group_of.items() if w not in weights}
             raise
 
@@ -90,7 +95,7 @@ class MatrixOptimizer(ShardedOptimizer):
 
     def _options(self, weight: Weight) -> Group:
         group: Group = self.param_groups[self._group_of[weight]]
-        implied = self._implied.get(weight)
+        implied = self._implied.get(weight.name)
         return group | implied if implied else group
 
     def _plan_matrix(self, weight: Weight, box: Box) -> tuple[Unit, dict[str, Slot]]:

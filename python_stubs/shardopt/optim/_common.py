@@ -1,13 +1,14 @@
 """What our optimizers and `distribute` share."""
 
 import hashlib
+import re
 import warnings
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 
-from shardopt.distributed.weights import Weight
+from shardopt.distributed.weights import WRAPPERS, Weight
 
 Group: TypeAlias = dict[str, Any]
 Params: TypeAlias = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Group]
@@ -31,6 +32,17 @@ def options_from(arguments: dict[str, Any]) -> Group:
 
 def group_options(group: Group) -> Group:
     return {name: value for name, value in group.items() if name not in ("params", "param_names")}
+
+
+def sort_by_name(group: Group) -> None:
+    """Positions are the keys of a state dict, so they must not depend on how a rank listed them."""
+
+    def natural(pair: tuple[str, Tensor]) -> str:
+        return re.sub(r"\d+", lambda digits: digits[0].zfill(12), WRAPPERS.sub("", pair[0]))
+
+    if "param_names" in group:
+        pairs = sorted(zip(group["param_names"], group["params"], strict=True), key=natural)
+        group["param_names"], group["params"] = [n for n, _ in pairs], [p for _, p in pairs]
 
 
 def warn_skipped(weight: Weight) -> None:

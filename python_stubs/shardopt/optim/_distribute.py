@@ -1,7 +1,7 @@
 """Runs an unmodified optimizer class on whole parameters at their owners."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NoReturn, TypeVar, cast
+from typing import Any, ClassVar, NamedTuple, NoReturn, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,12 +14,12 @@ from shardopt.distributed.boxes import Box
 from shardopt.distributed.checkpoint import Spread
 from shardopt.distributed.plan import Unit, preconditioning_flops
 from shardopt.distributed.roster import Roster
-from shardopt.distributed.weights import Reader, Weight, unpack
+from shardopt.distributed.weights import Weight, unpack
 from shardopt.optim._call import Call
-from shardopt.optim._common import Group, Params, group_options
+from shardopt.optim._common import Group, Params, group_options, sort_by_name
 from shardopt.optim._matching import Entry, Header, refusal
 from shardopt.optim._owned import Owned
-from shardopt.optim._sharded import Counts, ShardedOptimizer, sort_by_name
+from shardopt.optim._sharded import Counts, ShardedOptimizer
 
 T = TypeVar("T", bound=Optimizer)
 
@@ -36,6 +36,14 @@ def _whole_unit(weight: Weight) -> Unit:
     sides = [side for side in weight.shape if side <= ASSUMED_MAX_SIDE and len(weight.shape) > 1]
     flops = box.numel + preconditioning_flops(box, sides)
     return Unit(weight, box, flops, 2 * box.numel + 2 * sum(side**2 for side in sides))
+
+
+class Recipe(NamedTuple):
+    """How a weight's instance is built."""
+
+    options: Group | None  # of its group, if it came in one
+    named: bool
+    first_options: Group  # its group's, once the constructor had filled them in
 
 
 class Distributed(ShardedOptimizer):
@@ -61,14 +69,9 @@ class Distributed(ShardedOptimizer):
             raise TypeError("params must be an iterable of tensors or groups, not one tensor")
         listed, model = unpack(params, model)
         self._arguments = args, kwargs
-        self._reader, self._roster = Reader(model, group), Roster(channels=2)
         self._stand_ins: dict[Tensor, Weight] = {}
-        self._given: dict[Weight, tuple[Group | None, bool]] = {}
-        self._group_of = {}
-        self._first_options: list[Group] = []
-        self._owned: dict[Weight, Owned] = {}
-        self._streams: dict[Weight, tuple[str, int]] = {}  # a name for random numbers, and steps
-        self._rooms: dict[Weight, int] = {}
+        self._given: dict[Weight, Recipe] = {}
+        self._set_up(model, group)
         self._built = False
 
         # The wrapped constructor checks its arguments on every rank, and sees true shapes.
@@ -83,7 +86,20 @@ class Distributed(ShardedOptimizer):
         clear_state_dict_hooks(self)  # the wrapped class's own expect its own state dicts
         self._first_attributes = self._attributes()
         self._built = True
-        self._take_in_groups()
+        self._take_in_groups(self.param_groups)
+        self._plan_first_groups()
+
+    def _start_afresh(self, previous: Mapping[Weight, Weight]) -> None:
+        self._roster = Roster(channels=2)
+        self._owned: dict[Weight, Owned] = {}
+        self._streams: dict[Weight, tuple[str, int]] = {}  # a name for random numbers, and steps
+        self._rooms: dict[Weight, int] = {}
+        given = {}
+        for weight, index in self._group_of.items():
+            options = group_options(self.param_groups[index])
+            recipe = Recipe(options, "param_names" in self.param_groups[index], options)
+            given[weight] = self._given.get(previous.get(weight, weight), recipe)
+        self._given = given
 
     def _attributes(self) -> Group:
         simple = (bool, int, float, str)
@@ -94,35 +110,40 @@ class Distributed(ShardedOptimizer):
         named = bool(given) and isinstance(given[0], tuple)
         names = [name for name, _ in given] if named else group.get("param_names")
         members: list[Any] = []
-        for weight in self._reader.read([p for _, p in given] if named else given, names):
+        for weight in self._binding.reader.read([p for _, p in given] if named else given, names):
             empty = torch.empty(weight.shape, dtype=weight.param.dtype, device="meta")
             stand_in = nn.Parameter(empty, weight.param.requires_grad)
             self._stand_ins[stand_in] = weight
-            self._given[weight] = (group_options(group) if as_group else None, bool(names))
+            self._given[weight] = Recipe(
+                group_options(group) if as_group else None, bool(names), {}
+            )
             members.append((weight.name, stand_in) if names else stand_in)
         return group_options(group) | {"params": members}
 
     def add_param_group(self, param_group: Group) -> None:
         if not self._built:
             super().add_param_group(param_group)
-            return
-        super().add_param_group(self._with_stand_ins(param_group, True))
-        self._take_in_groups()
+        elif self._is_being_rebuilt():
+            self._add_unread(param_group)
+        else:
+            known = len(self.param_groups)
+            super().add_param_group(self._with_stand_ins(param_group, True))
+            self._take_in_groups(self.param_groups[known:])
+            self._plan_new_groups()
 
-    def _take_in_groups(self) -> None:
+    def _take_in_groups(self, last_groups: list[Group]) -> None:
         """Puts the real parameters in place of the stand-ins, for zero_grad and the like."""
         self._check_supported()
-        for index in range(len(self._first_options), len(self.param_groups)):
-            group = self.param_groups[index]
-            self._first_options.append(group_options(group))
+        for index, group in enumerate(last_groups, len(self.param_groups) - len(last_groups)):
             weights = [self._stand_ins.pop(stand_in) for stand_in in group["params"]]
-            self._group_of |= dict.fromkeys(weights, index)
+            for weight in weights:
+                self._group_of[weight] = index
+                self._given[weight].first_options.update(group_options(group))
             names = {weight.param: weight.name for weight in weights}
             group["params"] = list(names)
             if "param_names" in group:
                 group["param_names"] = list(names.values())
             sort_by_name(group)
-        self._adopt(compare_all=True)
 
     def _units_for(self, weight: Weight) -> list[Unit]:
         # A plain parameter needs no exchange, and an empty one no optimizer.
@@ -131,7 +152,8 @@ class Distributed(ShardedOptimizer):
     def _make_state(self, weight: Weight) -> None:
         self._streams[weight] = weight.name, 0
         self._show_state(weight, {"instance": []})
-        if self._roster.owned(weight) or (weight.is_plain and 0 not in weight.shape):
+        is_mine = self._roster.owned(weight) or (weight.is_plain and 0 not in weight.shape)
+        if is_mine and not weight.param.is_meta:
             self._owned[weight] = self._instantiate(weight, scratch=False)
 
     def __getstate__(self) -> NoReturn:
@@ -141,15 +163,14 @@ class Distributed(ShardedOptimizer):
         param = weight.param
         if scratch or not weight.is_plain:
             param = nn.Parameter(torch.zeros(weight.shape, dtype=param.dtype, device=param.device))
-        options, named = self._given[weight]
+        options, named, first_options = self._given[weight]
         members = [(weight.name, param) if named else param]
         args, kwargs = self._arguments
         instance = object.__new__(self.wrapped)  # a patched class's own __new__ would distribute
         params: Any = members if options is None else [options | {"params": members}]
         self.wrapped.__init__(instance, params, *args, **kwargs)
         self._prepare(instance)
-        seen = dict(self._first_options[self._group_of[weight]])
-        return Owned(param, instance, seen, dict(self._first_attributes))
+        return Owned(param, instance, dict(first_options), dict(self._first_attributes))
 
     def _update(self) -> None:
         self._check_supported()
@@ -208,7 +229,7 @@ class Distributed(ShardedOptimizer):
         with self._roster.all_or_none():
             data = {weight: owned.to_bytes() for weight, owned in self._owned.items()}
             for weight, owned in self._owned.items():
-                length, device = data[weight].numel(), owned.param.device.type
+                length, device = data[weight].numel(), owned.device_type
                 room = max(length, self._room_for(weight))
                 own[weight] = {"length": length, "room": room, "device": device}
                 own[weight]["skipped"] = owned.skipped
@@ -228,15 +249,16 @@ class Distributed(ShardedOptimizer):
             ) from None
 
     def _load_entries(self, entries: Mapping[Weight, tuple[Header, Entry]]) -> None:
-        data = {w: torch.empty(entries[w][0]["length"], dtype=torch.uint8) for w in self._owned}
+        loaded = {weight: owned for weight, owned in self._owned.items() if weight in entries}
+        data = {w: torch.empty(entries[w][0]["length"], dtype=torch.uint8) for w in loaded}
         for weight, (header, entry) in entries.items():
             spread = self._spread(weight, header, data.get(weight))["instance"]
             checkpoint.restore(entry["instance"], spread, weight, spread.local)
         with self._roster.all_or_none():
-            read = {w: self._read(w, data.pop(w), entries[w][0]) for w in self._owned}
+            read = {w: self._read(w, data.pop(w), entries[w][0]) for w in loaded}
         for weight, (header, _) in entries.items():
             self._streams[weight] = header["stream"], header["step"]
-        for weight, owned in self._owned.items():
+        for weight, owned in loaded.items():
             owned.restore(read[weight])
             owned.skipped = entries[weight][0]["skipped"]
             self._show_state(weight, {"instance": list(owned.optimizer.state.values())})
@@ -244,6 +266,8 @@ class Distributed(ShardedOptimizer):
 
 def _collective(name: str) -> Callable[..., Distributed]:
     def method(self: Distributed, *args: Any, **kwargs: Any) -> Distributed:
+        self._catch_up()
+        self._has_progress = True
         self._on_owners(lambda own: getattr(own, name)(*args, **kwargs), with_gradients=False)
         return self
 

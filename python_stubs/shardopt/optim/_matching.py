@@ -37,7 +37,7 @@ def encode_header(identity: Header, rest: Header) -> Tensor:
     return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
 
 
-def _header_of(key: object, entry: Any) -> Header:
+def header_of(key: object, entry: Any) -> Header:
     if not isinstance(entry, Mapping) or not isinstance(entry.get("header"), Tensor):
         raise refusal(f"the state for {key} has no header, so no shardopt optimizer wrote it")
     try:
@@ -104,7 +104,7 @@ def find(
     if not {"state", "param_groups"} <= state_dict.keys():
         raise refusal("it lacks `state` or `param_groups`")
     state, groups = state_dict["state"], state_dict["param_groups"]
-    headers = {key: _header_of(key, entry) for key, entry in state.items()}
+    headers = {key: header_of(key, entry) for key, entry in state.items()}
     keys = _keys_of(group_of, own_groups, headers, groups)
     if missing := [w.label for w, key in keys.items() if key not in state and is_trained(w)]:
         raise refusal(f"it has no state for {', '.join(missing)}")

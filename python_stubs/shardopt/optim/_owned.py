@@ -62,6 +62,12 @@ class Owned:
         self.seen_options = seen
         self.seen_attributes = attributes
         self.skipped = 0
+        self._note_place()
+
+    def _note_place(self) -> None:
+        """Where the parameter was when the state was last touched. It may be moved afterwards."""
+        self.addresses = id(self.param), self.param.data_ptr(), self.param.nbytes
+        self.device_type = self.param.device.type
 
     def follow(self, options: Group, attributes: Group) -> None:
         """Passes on what the user or a scheduler changed, and leaves its own counters."""
@@ -78,6 +84,7 @@ class Owned:
             if device.type == "cuda":
                 torch.cuda.default_generators[device.index].manual_seed(seed)
             method(self.optimizer)
+        self._note_place()
 
     def to_bytes(self) -> Tensor:
         """Its state, and the counters and random streams that it keeps in groups and attributes."""
@@ -87,7 +94,7 @@ class Owned:
             "state": [
                 (None if k is self.param else k, _packed(v)) for k, v in optimizer.state.items()
             ],
-            "addresses": (id(self.param), self.param.data_ptr(), self.param.nbytes),
+            "addresses": self.addresses,
             "groups": [_data_in(group_options(group)) for group in optimizer.param_groups],
             "attributes": _data_in(attributes),
             "followed": _data_in(self.seen_options),
@@ -120,6 +127,7 @@ class Owned:
     def restore(self, contents: dict[str, Any]) -> None:
         optimizer = self.optimizer
         optimizer.state.clear()
+        self._note_place()
         for key, state in contents["state"]:
             optimizer.state[self._rekeyed(key, *contents["addresses"])] = state
         for group, saved in zip(optimizer.param_groups, contents["groups"], strict=True):

@@ -4,26 +4,30 @@ docs/checkpoints.md describes the format.
 """
 
 import copy
-import re
-from collections.abc import Callable, Collection, Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.distributed.tensor import DTensor
 
 from shardopt._torch_private import (
+    called_by,
     called_by_fsdp1_checkpointing,
+    called_to_apply_in_backward,
+    called_to_fill_state,
     is_fsdp1_parameter,
+    is_in_backward,
+    local_of,
     state_dict_hooks,
 )
 from shardopt.distributed import checkpoint
 from shardopt.distributed.checkpoint import Spread
-from shardopt.distributed.plan import Unit
-from shardopt.distributed.roster import Roster
-from shardopt.distributed.weights import WRAPPERS, Weight
-from shardopt.optim._common import Group, group_options, is_trained
+from shardopt.distributed.weights import Weight
+from shardopt.optim._common import Group, group_options
+from shardopt.optim._in_backward import check_applied_in_backward, check_step_in_backward
 from shardopt.optim._matching import (
     Entry,
     Found,
@@ -32,10 +36,15 @@ from shardopt.optim._matching import (
     check_tensors,
     encode_header,
     find,
+    header_of,
 )
+from shardopt.optim._planned import PlannedOptimizer, Progress
 
 # Stands for an option that is code, which a checkpoint does not hold. A load leaves it as it is.
 NOT_SAVED = "<function>"
+# Accelerate moves an optimizer to its device through a state dict, before it shards the model. That
+# would put the whole state on every rank, and ours follows its parameters anyway. So it gets this.
+NOTHING_TO_MOVE = "shardopt_state_follows_its_parameters"
 FSDP1_ADVICE = (
     "FSDP1's optimizer state dicts take state to be shaped like the flat parameter, which matrix "
     "state is not. Save optimizer.named_state_dict(), and give it to optimizer.load_state_dict()."
@@ -48,28 +57,10 @@ class Counts(NamedTuple):
     state_bytes: int
 
 
-def sort_by_name(group: Group) -> None:
-    """Positions are the keys of a state dict, so they must not depend on how a rank listed them."""
-
-    def natural(pair: tuple[str, Tensor]) -> str:
-        return re.sub(r"\d+", lambda digits: digits[0].zfill(12), WRAPPERS.sub("", pair[0]))
-
-    if "param_names" in group:
-        pairs = sorted(zip(group["param_names"], group["params"], strict=True), key=natural)
-        group["param_names"], group["params"] = [n for n, _ in pairs], [p for _, p in pairs]
-
-
-class ShardedOptimizer(Optimizer):
+class ShardedOptimizer(PlannedOptimizer):
     # The options that decide how a weight is cut and what state it has. A load leaves them.
     _structural: ClassVar[tuple[str, ...]] = ()
-    _roster: Roster
-    _group_of: dict[Weight, int]  # every weight, frozen ones too
-
-    def _units_for(self, weight: Weight) -> list[Unit]:
-        raise NotImplementedError
-
-    def _make_state(self, weight: Weight) -> None:
-        raise NotImplementedError
+    _may_step_in_backward = False
 
     def _update(self) -> None:
         raise NotImplementedError
@@ -94,16 +85,13 @@ class ShardedOptimizer(Optimizer):
         """This rank's share."""
         raise NotImplementedError
 
-    def _adopt(self, also: Collection[Weight] = (), compare_all: bool = False) -> None:
-        """Plans, and makes state for, the weights that have become trainable. Collective.
+    def _plan_first_groups(self) -> None:
+        if called_to_apply_in_backward():  # here every rank is present to be told
+            check_applied_in_backward(self._group_of, self._listed())
+        super()._plan_first_groups()
 
-        With `compare_all` the ranks of every mesh meet, even those that see nothing new on it.
-        """
-        unplanned = (weight for weight in self._group_of if weight not in self._roster.units)
-        fresh = {w: self._units_for(w) for w in unplanned if is_trained(w) or w in also}
-        self._roster.add(fresh, self._group_of if compare_all else ())
-        for weight in fresh:
-            self._make_state(weight)
+    def _listed(self) -> list[Tensor]:
+        return [param for group in self.param_groups for param in group["params"]]
 
     def _evaluate(self, closure: Callable[[], Any]) -> Any:
         with torch.enable_grad():
@@ -112,16 +100,50 @@ class ShardedOptimizer(Optimizer):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None if closure is None else self._evaluate(closure)
+        if not self._may_step_in_backward and is_in_backward():
+            check_step_in_backward(self._group_of, self._listed())
+            self._may_step_in_backward = True
         with torch.no_grad():
-            self._adopt()
+            if not self.state and called_to_fill_state():  # a framework has cleared it
+                self._catch_up()
+                return loss
+            self._prepare_step()
+            self._has_progress = True
             self._update()
         return loss
+
+    def _has_gradients(self) -> bool:
+        return any(p.grad is not None for group in self.param_groups for p in group["params"])
+
+    def _prepare_step(self) -> None:
+        """Parameters that the model has replaced show themselves by getting no gradients."""
+        is_idle = not self._has_gradients()
+        self._catch_up(thorough=is_idle or not self._has_progress)
+        if self._binding.snapshot and self._binding.snapshot.on_meta:
+            label = next(w.label for w in self._group_of if local_of(w.param).is_meta)
+            raise RuntimeError(
+                f"{label} is on the meta device. If the model has been given real parameters since "
+                "the optimizer was built, pass model=, or put them in optimizer.param_groups."
+            )
+        if is_idle and self._binding.model is None:
+            self._warn_if_left_behind()
+
+    def _warn_if_left_behind(self) -> None:
+        params = [weight.param for weight in self._roster.units]
+        if params and not any(isinstance(p, DTensor) or is_fsdp1_parameter(p) for p in params):
+            warnings.warn(
+                "none of this optimizer's parameters has a gradient. If the model was sharded or "
+                "loaded after the optimizer was built, they are no longer the model's: pass "
+                "model=, or build the optimizer afterwards.",
+                stacklevel=2,
+            )
 
     def stats(self) -> dict[str, dict[str, int]]:
         """By parameter name: `skipped`, `failed_refreshes` and `state_bytes`. Collective.
 
         All are totals over the parameter's matrices and ranks; `local_state_bytes` is this rank's.
         """
+        self._catch_up()
         own = {weight: self._counts(weight) for weight in self._roster.units}
         return {
             weight.key: {
@@ -140,7 +162,21 @@ class ShardedOptimizer(Optimizer):
     def _entries(self) -> dict[Weight, Entry]:
         for hook in state_dict_hooks(self, "state_dict_pre"):
             hook(self)
-        self._adopt()
+        self._catch_up()
+        return self._copy_entries()
+
+    def _export(self) -> Progress:
+        return {w: (header_of(w.label, entry), entry) for w, entry in self._copy_entries().items()}
+
+    def _import(self, progress: Progress) -> None:
+        self._adopt(also=progress)  # frozen now, but trained before the save
+        with self._roster.all_or_none():
+            for weight, (header, entry) in progress.items():
+                check_identity(weight, header, self._identity(weight))
+                check_tensors(weight, entry, self._expected(weight, header))
+        self._load_entries(self._in_order(progress))
+
+    def _copy_entries(self) -> dict[Weight, Entry]:
         entries = {}
         for weight, (counters, spreads) in self._in_order(self._saved()).items():
             rest = {"name": weight.saved_name, **counters}
@@ -170,6 +206,7 @@ class ShardedOptimizer(Optimizer):
 
         `load_state_dict` takes it. Collective.
         """
+        self._catch_up()
         ranks = set().union(*(weight.ranks for weight in self._group_of))
         is_part = dist.is_initialized() and len(ranks) < dist.get_world_size()
         if is_part and not all(weight.saved_name for weight in self._group_of):
@@ -184,6 +221,9 @@ class ShardedOptimizer(Optimizer):
     @torch.no_grad()
     def state_dict(self) -> dict[str, Any]:
         """Collective. Under FSDP1, whose flat parameters have no positions, `named_state_dict`."""
+        if called_by("accelerate.optimizer.__init__"):
+            return {NOTHING_TO_MOVE: True}
+        self._catch_up()
         if any(is_fsdp1_parameter(weight.param) for weight in self._group_of):
             if called_by_fsdp1_checkpointing():
                 raise RuntimeError(FSDP1_ADVICE)
@@ -205,18 +245,16 @@ class ShardedOptimizer(Optimizer):
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """All or nothing, on every rank. Collective."""
+        if NOTHING_TO_MOVE in state_dict:
+            return
         state_dict = dict(state_dict)
         for hook in state_dict_hooks(self, "load_state_dict_pre"):
             state_dict = hook(self, state_dict) or state_dict
-        self._adopt()
+        self._catch_up()
         with self._roster.all_or_none():
             entries, options = self._find(state_dict)
-        self._adopt(also=entries)  # frozen now, but trained before the save
-        with self._roster.all_or_none():
-            for weight, (header, entry) in entries.items():
-                check_identity(weight, header, self._identity(weight))
-                check_tensors(weight, entry, self._expected(weight, header))
-        self._load_entries(self._in_order(entries))
+        self._import(entries)
+        self._has_progress, self._set_aside = True, {}
         for index, saved in options.items():
             free = {name: value for name, value in saved.items() if name not in self._structural}
             _take_options(self.param_groups[index], free)
