@@ -51,7 +51,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--seconds", type=float, default=3, help="time more periods until this has passed")
     add("--patience", type=float, default=300, help="seconds for a contender to start, or to step")
     add("--eager", action="store_true", help="compile nothing: quicker, but unfair to the peers")
-    add("--max-unrolled", type=int, default=64, help="the most matrices to compile as one graph")
+    add("--max-unrolled", type=int, default=64, help="the most matrices for a whole-step compile")
     add("--reuse-screening", action="store_true", help="of the peers, from the last run in --out")
     add("--clock", choices=("wall", "cpu"), default="wall", help="cpu suits a busy machine")
     options = parser.parse_args(arguments)

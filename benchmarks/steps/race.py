@@ -97,7 +97,7 @@ class Race:
         if candidate.compiled and not self.compile:
             return "not run: --eager"
         if candidate.unrolled and len(task.workload.shapes) > self.max_unrolled:
-            return "not run: one graph of too many matrices (--max-unrolled)"
+            return "not run: too many matrices to compile code for each (--max-unrolled)"
         return None
 
     def _screen_new(

@@ -36,7 +36,7 @@ class Candidate:
     settings: str
     build: Callable[[list[Tensor], Task], Optimizer]
     compiled: bool = False  # if not, even the library's own torch.compile decorators are off
-    unrolled: bool = False  # one graph holds every parameter, so compiling grows with their number
+    unrolled: bool = False  # compiles code for each parameter, which takes long for many
     periodic: bool = True  # if not, all its steps cost the same
 
     @property

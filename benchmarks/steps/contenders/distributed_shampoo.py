@@ -39,6 +39,7 @@ def _shampoo(
 ) -> dict[str, Any]:
     roots = meta.CoupledNewtonConfig(tolerance=1e-4) if newton else meta.EigenConfig()
     return {
+        "epsilon": 1e-7 if newton else 1e-12,  # the iteration diverges on singular factors
         "max_preconditioner_dim": task.workload.block,
         "grafting_config": meta.AdamPreconditionerConfig(beta2=BETAS[1], epsilon=1e-8),
         "preconditioner_config": meta.RootInvShampooPreconditionerConfig(

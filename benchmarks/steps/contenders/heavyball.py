@@ -61,7 +61,7 @@ def candidates(algorithm: str, _task: Task, patched: bool = False) -> Iterator[C
         if algorithm == "kron":
             label += ", cached" if cached else ", packed factors"
             build = partial(build, cached=cached)
-        unrolled = batched and mode == "compile_step"
+        unrolled = mode == "compile_step"  # one by one too: its graphs depend on id(param)
         library = PATCHED if patched else LIBRARY
         return Candidate(library, label, build, mode != "eager", unrolled, algorithm != "muon")
 
