@@ -1,0 +1,151 @@
+"""The example in TorchTitan's own trainer, on real ranks. It runs on either release."""
+
+import importlib
+import sys
+from dataclasses import fields
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+from tests.frameworks.torchtitan import on_cpu
+from tests.frameworks.torchtitan.runs import OLD, SAVED_AT, container, train
+from tests.support import ranks
+
+TP, EP, PP = ({f"{kind}_parallel_degree": 2} for kind in ("tensor", "expert", "pipeline"))
+NO_TP = {"tensor_parallel_degree": 1}
+
+
+def resumes_exactly(size, name, folder, **options):
+    whole = ranks.run(size, train, name, folder / "whole", **options)
+    again = ranks.run(size, train, name, folder / "again", resume_from=folder / "whole", **options)
+    for first, second in zip(whole, again, strict=True):
+        assert second.losses == first.losses[SAVED_AT:]
+        torch.testing.assert_close(second.weights, first.weights, rtol=0, atol=0)
+    assert whole[-1].losses[-1] < whole[-1].losses[0] - 1
+    return whole
+
+
+def resumes_on_two_ranks(name, folder, whole, tolerance, **options):
+    moved = ranks.run(2, train, name, folder / "moved", resume_from=folder / "whole", **options)
+    # The optimizer's state is the same, but gradients are summed in another order.
+    torch.testing.assert_close(moved[0].loaded, whole_state(folder), rtol=0, atol=0)
+    assert moved[0].losses == pytest.approx(whole[-1].losses[SAVED_AT:], abs=tolerance)
+
+
+def whole_state(folder):
+    saved = folder / "whole" / "checkpoint" / f"step-{SAVED_AT}"
+    dcp_to_torch_save(saved, folder / "whole.pt")
+    state = torch.load(folder / "whole.pt", weights_only=False)["optimizer"]
+    return {key: value for key, value in state.items() if key.startswith("state.")}
+
+
+def names_with(result, option, value):
+    groups = (group for _, own in result.optimizers for group in own)
+    return {name for group in groups if group.get(option) == value for name in group["param_names"]}
+
+
+def test_llama_under_fsdp2_with_tensor_parallelism(tmp_path):
+    whole = resumes_exactly(4, "llama", tmp_path, **TP)
+    assert [name for name, _ in whole[0].optimizers] == ["SOAP"]
+    assert names_with(whole[0], "algorithm", "adamw") == {"tok_embeddings.weight", "lm_head.weight"}
+    resumes_on_two_ranks("llama", tmp_path, whole, 1e-4, **NO_TP)
+
+
+def test_mixture_of_experts_under_expert_parallelism(tmp_path):
+    whole = resumes_exactly(4, "experts", tmp_path, **EP)
+    stacks = {name: w.ndim for name, w in whole[0].weights.items() if "routed_experts" in name}
+    assert len(stacks) >= 2
+    for name, ndim in stacks.items():
+        assert name in names_with(whole[0], "batch_dims", ndim - 2)
+    resumes_on_two_ranks("experts", tmp_path, whole, 5e-3, **EP)
+
+
+def test_pipeline_parts_each_get_an_optimizer(tmp_path):
+    # Kron, since its random numbers must not depend on the parts.
+    entries = [(".*", "Kron", {"lr": 3e-3, "max_size_triangular": 256})]
+    whole = resumes_exactly(4, "llama", tmp_path, entries=entries, layers=4, **PP, **NO_TP)
+    assert [name for name, _ in whole[0].optimizers] == ["Kron", "Kron"]
+    assert names_with(whole[0], "algorithm", "adamw") == {"tok_embeddings.weight"}
+    assert names_with(whole[-1], "algorithm", "adamw") == {"lm_head.weight"}
+    resumes_on_two_ranks("llama", tmp_path, whole, 1e-4, entries=entries, layers=4, **NO_TP)
+
+
+def test_heavyball_beside_ours_and_torchtitans_own(tmp_path):
+    entries = [
+        (
+            "attention\\.",
+            "heavyball.SOAP",
+            {"lr": 3e-3, "precondition_frequency": 3, "max_precond_dim": 256},
+        ),
+        (
+            "w2",
+            "Shampoo",
+            {"lr": 3e-3, "precondition_frequency": 2, "max_precond_dim": 256, "fused": False},
+        ),
+        ("feed_forward", "Muon", {"lr": 1e-2}),
+        (".*", "AdamW", {"lr": 3e-3}),
+    ]
+    whole = resumes_exactly(2, "llama", tmp_path, entries=entries, **NO_TP)
+    assert [name for name, _ in whole[0].optimizers] == ["SOAP", "Shampoo", "Muon", "AdamW"]
+    assert whole[0].keeps_gradients
+
+
+def _built(*entries):
+    model = nn.ModuleDict({name: nn.Linear(4, 6, bias=False) for name in ("a", "b", "lm_head")})
+    return container(entries).build(model_parts=[model]).optimizers
+
+
+def options_reach_the_constructors():
+    first, second = _built(
+        ("^a", "heavyball.SOAP", {"precondition_frequency": 4}),
+        (".*", "heavyball.SOAP", {"precondition_frequency": 8}),
+    )
+    assert (first.precond_schedule, second.precond_schedule) == (1 / 4, 1 / 8)
+    split, rest = _built(
+        ("^a", "SOAP", {"split": (0, [2, 4])}), (".*", "SOAP", {"algorithm": "soap"})
+    )
+    assert split.param_groups[0]["split"] == (0, [2, 4])
+    assert {group["algorithm"] for group in rest.param_groups} == {"soap"}
+
+
+def mistakes_are_named():
+    for name in ("Soap", "heavyball.Soap", "heavyball.utils"):
+        with pytest.raises(ValueError, match=f"optimizer_name is '{name}' but must be one of"):
+            _built((".*", name, {}))
+    with pytest.raises(TypeError, match="frequncy"):
+        _built((".*", "SOAP", {"frequncy": 3}))
+    ours = container([(".*", "SOAP", {})])
+    stock = type(ours).__base__(**{f.name: getattr(ours, f.name) for f in fields(ours)})
+    with pytest.raises(NotImplementedError if OLD else TypeError, match="SOAP"):
+        stock.build(model_parts=[nn.Linear(2, 2)])
+
+
+def an_unknown_release_is_refused():
+    on_cpu.install()
+    with mock.patch("torchtitan.__version__", "0.5.0"), mock.patch.dict(sys.modules):
+        sys.modules.pop("shardopt.integrations.torchtitan", None)
+        with pytest.raises(ImportError, match=r"knows TorchTitan 0\.3 and 0\.4, but version 0\.5"):
+            importlib.import_module("shardopt.integrations.torchtitan")
+
+
+def the_pages_sample_runs():
+    on_cpu.install()
+    page = Path(__file__).parents[3] / "docs" / "frameworks" / "torchtitan.md"
+    exec(page.read_text("utf-8").split("```python\n")[1].split("```")[0], {})
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        options_reach_the_constructors,
+        mistakes_are_named,
+        an_unknown_release_is_refused,
+        the_pages_sample_runs,
+    ],
+)
+def test_building(check):
+    ranks.run(2, check)
