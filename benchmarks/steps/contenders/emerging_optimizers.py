@@ -62,6 +62,6 @@ def candidates(algorithm: str, task: Task) -> Iterator[Candidate]:
         yield candidate("PSGDPro, eager", _psgd)
     if algorithm == "muon":
         yield candidate("eager", _muon)
-        yield candidate("compiled", partial(_muon, compiled=True), compiled=True)
+        yield candidate("compiled", partial(_muon, compiled=True), compiled=True, unrolled=True)
         if task.device != "cpu" and task.precision == "bf16":
             yield candidate("Triton syrk", partial(_muon, syrk=True), compiled=True)
