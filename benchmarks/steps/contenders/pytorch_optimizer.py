@@ -44,7 +44,8 @@ def _build(name: str, params: list[Tensor], task: Task, compiled: bool, **extra:
     }
     cls = getattr(import_module("pytorch_optimizer"), name)
     optimizer = cls(params, lr=LR, weight_decay=WEIGHT_DECAY, **options[name], **extra)
-    return with_compiled_step(optimizer) if compiled else optimizer
+    # Dynamic, as in its create_optimizer(compile=True): its step count is a Python number.
+    return with_compiled_step(optimizer, dynamic=True) if compiled else optimizer
 
 
 def _muon(params: list[Tensor], task: Task, compiled: bool, **extra: Any) -> Any:

@@ -10,8 +10,8 @@ from benchmarks.steps.task import BETAS, LR, MUON_MOMENTUM, WEIGHT_DECAY, Candid
 LIBRARY = "torch"
 
 
-def with_compiled_step(optimizer: Optimizer) -> Optimizer:
-    optimizer.step = torch.compile(optimizer.step)  # type: ignore[assignment,method-assign]
+def with_compiled_step(optimizer: Optimizer, dynamic: bool | None = None) -> Optimizer:
+    optimizer.step = torch.compile(optimizer.step, dynamic=dynamic)  # type: ignore[assignment,method-assign]
     return optimizer
 
 
