@@ -1,0 +1,6 @@
+"""The framework is slow to import, so the ranks are forked from a process that has done it."""
+
+from multiprocessing import forkserver
+
+forkserver.set_forkserver_preload(["shardopt", "composer"])
+forkserver.ensure_running()
