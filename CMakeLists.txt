@@ -7,6 +7,7 @@ set(TORCH_VERSION "" CACHE STRING "torch.__version__")
 set(TORCH_CUDA_VERSION "" CACHE STRING "torch.version.cuda; empty for a CPU-only torch")
 set(SHARDOPT_CUDA AUTO CACHE STRING "Build the CUDA back end: AUTO, ON or OFF")
 option(SHARDOPT_TESTS "Build the C++ tests" OFF)
+option(SHARDOPT_NO_SPILLS "Fail if a CUDA kernel spills registers or uses local memory" OFF)
 option(SHARDOPT_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 # In conda the package's libraries are links into the environment, and the headers are there too.
 file(REAL_PATH "${TORCH_ROOT}/lib/libc10${CMAKE_SHARED_LIBRARY_SUFFIX}" c10_library)
@@ -58,11 +59,13 @@ endfunction()
 
 add_library(shardopt SHARED
   kernels/backend.cpp
+  kernels/common/gemm_call.cpp
   kernels/common/vendor_blas.cpp
   kernels/cpu/backend.cpp
   kernels/cpu/passes.cpp
   kernels/cpu/product.cpp
   kernels/cpu/solve.cpp
+  kernels/precision.cpp
   ops/arguments.cpp
   ops/eigenbasis.cpp
   ops/gram_ema.cpp
@@ -75,12 +78,17 @@ add_library(shardopt SHARED
   ops/overlap.cpp
   ops/project.cpp
   ops/registration.cpp
+  ops/scratch.cpp
   ops/spectrum.cpp
+  ops/steps/gemm_refresh.cpp
   ops/steps/kron.cpp
   ops/steps/muon.cpp
+  ops/steps/parts.cpp
   ops/steps/shampoo.cpp
+  ops/steps/shards.cpp
   ops/steps/soap.cpp
-  ops/steps/update.cpp)
+  ops/steps/stack.cpp
+  ops/steps/step.cpp)
 set_source_files_properties(kernels/cpu/passes.cpp PROPERTIES
   COMPILE_OPTIONS "-O3;-ffp-contract=off;-fno-math-errno;-fno-trapping-math")
 target_link_libraries(shardopt PUBLIC torch_cpu_libraries OpenMP::OpenMP_CXX)

@@ -4,8 +4,8 @@
 #include <ATen/core/Tensor.h>
 #include <c10/util/FunctionRef.h>
 
-#include "kernels/common/ranges.h"
-#include "kernels/common/update_passes.h"
+#include "kernels/common/passes/all.h"
+#include "kernels/precision.h"
 #include "kernels/unfolding.h"
 
 namespace shardopt::kernels {
@@ -15,6 +15,7 @@ class Backend {
   virtual ~Backend() = default;
 
   // out ← blend(left · right, out). `out` is fp32 or fp64; the inputs are that or 16-bit.
+  // Into fp32, they are rounded to the precision in force.
   virtual void multiply(const Unfolding& out, const Unfolding& left, const Unfolding& right,
                         const Blend& blend) const = 0;
 
@@ -23,6 +24,9 @@ class Backend {
 
   // The squared norm of each row, as (*batch, rows). `x` is contiguous and not transposed.
   [[nodiscard]] virtual at::Tensor squared_row_norms(const Unfolding& x) const = 0;
+
+  // partials[member, chunk] ← the squares of kNormChunk entries of a contiguous x[member], in fp64.
+  virtual void squared_norms(const at::Tensor& partials, const at::Tensor& x) const = 0;
 
   // (a, b) ← (a − b, a + b) / scale, on contiguous matrices with one `scale` each.
   virtual void difference_and_sum(const at::Tensor& a, const at::Tensor& b,
@@ -37,8 +41,8 @@ class Backend {
   // even if it is alone, so that LAPACK rounds it the same way in any company.
   virtual void for_each_small(int64_t count, c10::function_ref<void(int64_t)> run) const = 0;
 
-  // Calls the pass for each index below `count`.
-  virtual void run_pass(const UpdatePass& pass, int64_t count) const = 0;
+  // In any order, or all at once.
+  virtual void run_jobs(std::span<const AnyJob> jobs) const = 0;
 };
 
 // Each back end calls this as its library loads.
@@ -49,5 +53,12 @@ const Backend& backend_for(const at::Tensor& tensor);
 // The device's `multiply`, after a check that the operands fit.
 void multiply(const Unfolding& out, const Unfolding& left, const Unfolding& right,
               const Blend& blend = {});
+
+// One job, on the device of `tensor`.
+template <class Pass>
+void run_pass(const at::Tensor& tensor, const Pass& pass, int64_t rows, int64_t cols) {
+  const AnyJob job = Job<Pass>{pass, rows, cols};
+  backend_for(tensor).run_jobs({&job, 1});
+}
 
 }  // namespace shardopt::kernels

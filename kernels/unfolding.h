@@ -44,6 +44,8 @@ struct Blend {
   double beta = 0;
   // If defined, a 0-dim device tensor that stands for alpha = weight, beta = 1 − weight.
   at::Tensor weight = {};
+  // If defined, an int64 device vector: the members of the batch for which it is 0 are left alone.
+  at::Tensor gate = {};
 
   static Blend lerp(double weight) { return {weight, 1 - weight}; }
   static Blend lerp(const at::Tensor& weight) {

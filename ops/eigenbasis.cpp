@@ -1,6 +1,7 @@
 #include "ops/eigenbasis.h"
 
 #include <ATen/ops/arange.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/gather.h>
 #include <ATen/ops/geqrf.h>
 #include <ATen/ops/linalg_householder_product.h>

@@ -51,8 +51,10 @@ void for_each_group(const at::Tensor& lead, int64_t batch_dims, const Run& run) 
   const at::IntArrayRef batch = lead.sizes().slice(0, batch_dims);
   const int64_t dim = std::ranges::max_element(batch) - batch.begin();
   const int64_t count = batch.empty() ? 1 : batch[dim];
+  const kernels::Precision precision = kernels::PrecisionScope::current();
   const auto run_members = [&](kernels::Range members) {
     const KernelScope scope(lead);  // per group, since each thread has its own dispatch state
+    const kernels::PrecisionScope rounding(precision);
     run(members.size() == count ? Group() : Group(dim, members));
   };
   kernels::backend_for(lead).for_each_group(count, lead.numel() / count, run_members);

@@ -3,6 +3,7 @@
 #include <ATen/ops/mul.h>
 
 #include "ops/modes.h"
+#include "ops/tensors.h"
 
 namespace shardopt::ops {
 
@@ -42,7 +43,8 @@ void apply_kron_factors(const at::Tensor& out, const at::Tensor& grad,
   std::vector<at::Tensor> scales;
   for (const KronFactor& factor : factors) {
     if (factor.diagonal()) {
-      scales.push_back(squared ? factor.along(grad).square() : factor.along(grad));
+      const at::Tensor scale = factor.along(grad);
+      scales.push_back(squared ? empty_state(scale).copy_(scale).mul_(scale) : scale);
       continue;
     }
     modes.push_back({factor.dim, factor.triangle()});

@@ -2,6 +2,8 @@
 // can run on the small, symmetric R alone, and X is touched once for all of them.
 #include "ops/newton_schulz.h"
 
+#include <ATen/ops/empty.h>
+
 #include "ops/groups.h"
 #include "ops/registration.h"
 #include "ops/tensors.h"
@@ -23,6 +25,7 @@ constexpr int64_t kStepsPerGram = 3;
 
 // A temporary this small is not worth splitting.
 constexpr int64_t kSmallElements = int64_t{1} << 16;
+constexpr int64_t kMaxParts = 8;
 
 // Polynomials of one matrix commute, so their products are symmetric.
 void multiply_commuting(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b,
@@ -30,32 +33,29 @@ void multiply_commuting(const at::Tensor& out, const at::Tensor& a, const at::Te
   kernels::multiply(matrices(out, Structure::kSymmetric), matrices(a), matrices(b), blend);
 }
 
-void step_polynomial(const at::Tensor& out, const at::Tensor& gram) {
-  multiply_commuting(out.copy_(gram), gram, gram, {.alpha = kQuintic, .beta = kCubic});
-  diagonal_of(out).add_(kLinear);
+at::Tensor step_polynomial(const at::Tensor& gram) {
+  at::Tensor out = shifted(gram, kCubic, kLinear);
+  multiply_commuting(out, gram, gram, {.alpha = kQuintic, .beta = 1});
+  return out;
 }
 
-// Uses `gram` up.
+// Uses `gram` up, which must be contiguous.
 at::Tensor multiplier(const at::Tensor& gram, int64_t steps, bool normalise) {
   at::Tensor squared_norm;
   if (normalise) {
     squared_norm = nonzero_(diagonal_of(gram).sum(-1, /*keepdim=*/true).unsqueeze(-1));
     gram.div_(squared_norm);
   }
-  at::Tensor total = empty_state(gram);
-  if (steps == 0) {
-    diagonal_of(total.zero_()).fill_(1);
-  } else {
-    step_polynomial(total, gram);
-  }
+  const kernels::PrecisionScope careful(kernels::PrecisionScope::careful());
+  at::Tensor total = steps == 0 ? shifted(gram, 0, 1) : step_polynomial(gram);
   if (steps > 1) {
-    const at::Tensor polynomial = empty_state(gram);
+    at::Tensor polynomial = total;
     at::Tensor spare = empty_state(gram);
     for (int64_t step = 1; step < steps; ++step) {
-      const at::Tensor& last = step == 1 ? total : polynomial;
-      multiply_commuting(spare, gram, last);
-      multiply_commuting(gram, last, spare);
-      step_polynomial(polynomial, gram);
+      multiply_commuting(spare, gram, polynomial);
+      multiply_commuting(gram, polynomial, spare);
+      polynomial.reset();
+      polynomial = step_polynomial(gram);
       multiply_commuting(spare, polynomial, total);
       std::swap(total, spare);
     }
@@ -63,48 +63,61 @@ at::Tensor multiplier(const at::Tensor& gram, int64_t steps, bool normalise) {
   return normalise ? total.div_(squared_norm.sqrt_()) : total;
 }
 
-// x ← matrix · x, a few columns at a time, so that no second x is needed.
-void multiply_in_place(const at::Tensor& matrix, const Unfolding& x) {
-  constexpr int64_t kMaxParts = 8;
-  const int64_t cols_dim = x.dim == x.batch_dims ? x.dim + 1 : x.dim - 1;
-  const kernels::Range cols{0, x.cols()};
-  const int64_t width = std::max({x.rows(), cols.pieces(kMaxParts), kSmallElements / x.rows()});
+// x ← matrix · x along `dim`, `width` columns at a time, so that no second x is needed.
+void multiply_in_place(const at::Tensor& matrix, const at::Tensor& x, int64_t dim, int64_t width) {
+  const int64_t batch_dims = x.dim() - 2;
+  const int64_t cols_dim = dim == batch_dims ? dim + 1 : dim - 1;
+  const kernels::Range cols{0, x.size(cols_dim)};
   for (int64_t index = 0; index < cols.pieces(width); ++index) {
     const kernels::Range span = cols.piece(index, width);
-    const at::Tensor part = x.tensor.narrow(cols_dim, span.begin, span.size());
+    const at::Tensor part = x.narrow(cols_dim, span.begin, span.size());
     const at::Tensor product = empty_state(part);
-    kernels::multiply({product, x.batch_dims, x.dim}, matrices(matrix),
-                      {part, x.batch_dims, x.dim});
+    kernels::multiply({product, batch_dims, dim}, matrices(matrix), {part, batch_dims, dim});
     part.copy_(product);
   }
 }
 
 void orthogonalise(const at::Tensor& out, const at::Tensor& x, int64_t steps) {
-  const int64_t batch_dims = x.dim() - 2;
-  const int64_t dim = x.size(-2) <= x.size(-1) ? batch_dims : batch_dims + 1;
-  const int64_t side = x.size(dim);
-  // On a square X a step on R costs as much as a step on X, which is the more accurate.
-  const bool oblong = 4 * std::max(x.size(-2), x.size(-1)) >= 5 * side;
-  const int64_t run_length = oblong ? kStepsPerGram : 1;
-  const kernels::Range all{0, steps};
-  const int64_t runs = std::max<int64_t>(1, all.pieces(run_length));
-
-  const at::Tensor result = out.scalar_type() == state_dtype(x) ? out : empty_state(x);
+  const at::Tensor start = out.scalar_type() == state_dtype(x) ? out : empty_state(x);
   // With the largest entry at one, the squares neither overflow nor vanish.
-  result.copy_(x).div_(nonzero_(max_magnitude(result)));
-
-  const Unfolding wide{result, batch_dims, dim};
-  at::DimVector shape(wide.batch());
-  shape.append(2, side);
-  const at::Tensor gram = at::empty(shape, result.options());
-  for (int64_t run = 0; run < runs; ++run) {
-    kernels::multiply(matrices(gram, Structure::kSymmetric), wide, wide.t());
-    multiply_in_place(multiplier(gram, all.piece(run, run_length).size(), run == 0), wide);
-  }
-  out.copy_(result);
+  start.copy_(x).div_(nonzero_(max_magnitude(start)));
+  out.copy_(iterate_newton_schulz(start, steps, /*normalise=*/true));
 }
 
 }  // namespace
+
+at::Tensor iterate_newton_schulz(at::Tensor x, int64_t steps, bool normalise) {
+  const int64_t batch_dims = x.dim() - 2;
+  const int64_t dim = x.size(-2) <= x.size(-1) ? batch_dims : batch_dims + 1;
+  const int64_t side = x.size(dim);
+  const kernels::Range cols{0, std::max(x.size(-2), x.size(-1))};
+  // On a square X a step on R costs as much as a step on X, which is the more accurate.
+  const int64_t run_length = 4 * cols.size() >= 5 * side ? kStepsPerGram : 1;
+  const kernels::Range all{0, steps};
+  const int64_t runs = std::max<int64_t>(1, all.pieces(run_length));
+  // A GPU is better off with one large product.
+  const int64_t width =
+      x.is_cpu() ? std::max({side, cols.pieces(kMaxParts), kSmallElements / side}) : cols.size();
+
+  at::DimVector shape(x.sizes().slice(0, batch_dims));
+  shape.append(2, side);
+  const at::Tensor gram = scratch(shape, x.options());
+  at::Tensor spare = width < cols.size() ? at::Tensor() : empty_state(x);
+  for (int64_t run = 0; run < runs; ++run) {
+    const Unfolding wide{x, batch_dims, dim};
+    kernels::multiply(matrices(gram, Structure::kSymmetric), wide, wide.t());
+    // The short run goes first, while R has the small eigenvalues that rounding can turn negative.
+    const int64_t length = all.piece(runs - 1 - run, run_length).size();
+    const at::Tensor matrix = multiplier(gram, length, normalise && run == 0);
+    if (spare.defined()) {
+      kernels::multiply({spare, batch_dims, dim}, matrices(matrix), wide);
+      std::swap(x, spare);
+    } else {
+      multiply_in_place(matrix, x, dim, width);
+    }
+  }
+  return x;
+}
 
 at::Tensor newton_schulz(const at::Tensor& x, int64_t steps) {
   const Checks checks("newton_schulz", {x, "x"});
@@ -122,8 +135,8 @@ at::Tensor newton_schulz_multiplier(const at::Tensor& gram, int64_t steps, bool 
   checks.square_matrices({gram, "gram"});
   at::Tensor out = empty_state(gram);
   for_each_group(gram, gram.dim() - 2, [&](const Group& group) {
-    const at::Tensor part = group(out);
-    part.copy_(multiplier(part.copy_(group(gram)), steps, normalise));
+    const at::Tensor part = group(gram);
+    group(out).copy_(multiplier(empty_state(part).copy_(part), steps, normalise));
   });
   return out;
 }

@@ -1,5 +1,6 @@
 #include "ops/spectrum.h"
 
+#include <ATen/ops/empty.h>
 #include <ATen/ops/linalg_eigh.h>
 
 #include <cmath>

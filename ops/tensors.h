@@ -2,19 +2,46 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <ATen/ops/empty.h>
 
+#include "kernels/backend.h"
 #include "ops/arguments.h"
+#include "ops/scratch.h"
 
 namespace shardopt::ops {
 
 // Contiguous, in the precision that `tensor` is computed in.
 inline at::Tensor empty_state(const at::Tensor& tensor, c10::SymIntArrayRef shape) {
-  return at::empty_symint(shape, tensor.options().dtype(state_dtype(tensor)));
+  return scratch(shape, tensor.options().dtype(state_dtype(tensor)));
 }
 
 inline at::Tensor empty_state(const at::Tensor& tensor) {
   return empty_state(tensor, tensor.sym_sizes());
+}
+
+// Calls `body` with a float or a double, as `tensor` holds.
+template <class Body>
+void with_state_type(const at::Tensor& tensor, const Body& body) {
+  if (tensor.scalar_type() == at::kFloat) return body(float{});
+  TORCH_CHECK(tensor.scalar_type() == at::kDouble, "shardopt: cannot compute in ", tensor.dtype());
+  body(double{});
+}
+
+template <class T>
+kernels::Rows<T> rows_of(const at::Tensor& tensor, int64_t length) {
+  TORCH_CHECK(tensor.is_contiguous(), "shardopt: a pass got a tensor that is not contiguous");
+  return {tensor.data_ptr<std::remove_const_t<T>>(), length};
+}
+
+// gain · x + shift · I, for contiguous square matrices.
+inline at::Tensor shifted(const at::Tensor& x, double gain, double shift) {
+  at::Tensor out = empty_state(x);
+  const int64_t side = x.size(-1);
+  with_state_type(x, [&]<class T>(T) {
+    const kernels::ShiftPass<T> pass{rows_of<const T>(x, side), rows_of<T>(out, side),
+                                     static_cast<T>(gain), static_cast<T>(shift)};
+    kernels::run_pass(x, pass, x.numel() / side, side);
+  });
+  return out;
 }
 
 // The largest magnitude in each matrix, as (*batch, 1, 1). NaN if the matrix holds one.

@@ -16,12 +16,14 @@ struct StripBlend {
   int64_t batch_stride, row_stride, col_stride;
   Structure structure;
   T alpha, beta;
-  const T* weight;  // if not null, stands for alpha = *weight, beta = 1 − *weight
+  const T* weight;      // if not null, stands for alpha = *weight, beta = 1 − *weight
+  const int64_t* gate;  // if not null, 0 for the members that are left alone
 
   // Blends the strip's entry (row, col) into the output, and returns the new value there.
   [[nodiscard]] SHARDOPT_ELEMENTWISE T merge(int64_t member, int64_t row, int64_t col) const {
     if (row >= rows || col >= cols || !holds(structure, first_row + row, first_col + col)) return 0;
     T& entry = at(member, first_row + row, first_col + col);
+    if (gate != nullptr && gate[member] == 0) return entry;
     const T product = strip[(((member * rows) + row) * cols) + col];
     if (weight != nullptr) {
       blend(entry, product, *weight, 1 - *weight);

@@ -6,6 +6,7 @@
 #include <c10/util/accumulate.h>
 
 #include "kernels/common/ranges.h"
+#include "kernels/precision.h"
 
 namespace shardopt::kernels::vendor {
 namespace {
@@ -23,8 +24,10 @@ at::Tensor flatten(const Unfolding& x) {
   return x.transposed ? flat.mT() : flat;
 }
 
-at::Tensor flatten_like(const Unfolding& x, const at::Tensor& flat_out) {
-  return flatten(x).to(flat_out.scalar_type()).expand({flat_out.size(0), -1, -1});
+at::Tensor flatten_like(const Unfolding& x, const at::Tensor& flat_out, bool as_bf16 = false) {
+  return flatten(x)
+      .to(as_bf16 ? at::kBFloat16 : flat_out.scalar_type())
+      .expand({flat_out.size(0), -1, -1});
 }
 
 void write_back(const Unfolding& x, const at::Tensor& flat) {
@@ -56,7 +59,8 @@ StripBlend<T> describe(const at::Tensor& strip, Range rows, Range cols, const at
           .structure = structure,
           .alpha = static_cast<T>(blend.alpha),
           .beta = static_cast<T>(blend.beta),
-          .weight = blend.weight.defined() ? blend.weight.const_data_ptr<T>() : nullptr};
+          .weight = blend.weight.defined() ? blend.weight.const_data_ptr<T>() : nullptr,
+          .gate = blend.gate.defined() ? blend.gate.const_data_ptr<int64_t>() : nullptr};
 }
 
 }  // namespace
@@ -64,10 +68,21 @@ StripBlend<T> describe(const at::Tensor& strip, Range rows, Range cols, const at
 void multiply(const Unfolding& out, const Unfolding& left, const Unfolding& right,
               const Blend& blend, const Strips& strips) {
   const at::Tensor flat_out = flatten(out);
-  const at::Tensor flat_left = flatten_like(left, flat_out);
+  const Precision precision =
+      flat_out.scalar_type() == at::kFloat ? PrecisionScope::current() : Precision::kAmbient;
+  const bool as_bf16 = precision == Precision::kBf16;
+  const auto multiply_into = [&](const at::Tensor& target, const at::Tensor& a, const at::Tensor& b,
+                                 double alpha, double beta) {
+    if (precision == Precision::kAmbient) {
+      target.baddbmm_(a, b, beta, alpha);
+    } else {
+      call_gemm(target, a, b, alpha, beta, strips.gemm);
+    }
+  };
+  const at::Tensor flat_left = flatten_like(left, flat_out, as_bf16);
   const bool is_gram = left.tensor.is_same(right.tensor) && left.dim == right.dim &&
                        left.transposed != right.transposed;
-  const at::Tensor flat_right = is_gram ? flat_left.mT() : flatten_like(right, flat_out);
+  const at::Tensor flat_right = is_gram ? flat_left.mT() : flatten_like(right, flat_out, as_bf16);
   Blend typed = blend;
   if (blend.weight.defined()) typed.weight = blend.weight.to(flat_out.scalar_type());
 
@@ -82,11 +97,12 @@ void multiply(const Unfolding& out, const Unfolding& left, const Unfolding& righ
     const Range depth = needed_depth(left.structure, right.structure, rows, cols, {0, left.cols()});
     const at::Tensor a = block(flat_left, left.structure, rows, depth);
     const at::Tensor b = block(flat_right, right.structure, depth, cols);
-    if (out.structure == Structure::kDense && !blend.weight.defined()) {
-      block(flat_out, out.structure, rows, cols).baddbmm_(a, b, blend.beta, blend.alpha);
+    if (out.structure == Structure::kDense && !blend.weight.defined() && !blend.gate.defined()) {
+      multiply_into(block(flat_out, out.structure, rows, cols), a, b, blend.alpha, blend.beta);
       continue;
     }
-    const at::Tensor strip = at::bmm(a, b).contiguous();
+    const at::Tensor strip = flat_out.new_empty({flat_out.size(0), rows.size(), cols.size()});
+    multiply_into(strip, a, b, 1, 0);
     if (strip.scalar_type() == at::kFloat) {
       strips.blend_float(describe<float>(strip, rows, cols, flat_out, out.structure, typed));
     } else {

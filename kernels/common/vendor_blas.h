@@ -3,6 +3,7 @@
 // which lets the CPU tests run the CUDA back end's tiling.
 #pragma once
 
+#include "kernels/common/gemm_call.h"
 #include "kernels/common/strip_blend.h"
 #include "kernels/unfolding.h"
 
@@ -12,6 +13,7 @@ struct Strips {
   int64_t min_rows;  // thinner strips would leave the device idle
   void (*blend_float)(const StripBlend<float>&);
   void (*blend_double)(const StripBlend<double>&);
+  void (*gemm)(const GemmCall&);  // for fp32 products at a chosen precision
 };
 
 void multiply(const Unfolding& out, const Unfolding& left, const Unfolding& right,

@@ -61,6 +61,18 @@ Batch input(const Unfolding& x, const Unfolding& out) {
   return {x, x.tensor.const_data_ptr(), out.tensor.scalar_type()};
 }
 
+// A copy with the digits that a GPU's tensor cores would keep. It is slower than fp32, and is here
+// so that a precision's effect on training can be tried on any machine.
+Unfolding rounded(Unfolding x, Precision precision) {
+  constexpr int32_t kTf32Unit = 1 << 13;
+  if (precision == Precision::kBf16) {
+    x.tensor = x.tensor.to(at::kBFloat16);
+  } else if (x.tensor.scalar_type() == at::kFloat) {
+    x.tensor = x.tensor.view(at::kInt).add(kTf32Unit / 2).bitwise_and_(-kTf32Unit).view(at::kFloat);
+  }
+  return x;
+}
+
 // Threads go across the problems if that keeps them evenly busy, and otherwise inside each.
 int64_t threads_across(int64_t count, int64_t work_each) {
   const int64_t threads = threads_for(count * work_each);
@@ -74,6 +86,13 @@ class CpuBackend final : public Backend {
 
   void multiply(const Unfolding& out, const Unfolding& left, const Unfolding& right,
                 const Blend& blend) const override {
+    const Precision precision = PrecisionScope::current();
+    if ((precision == Precision::kBf16 || precision == Precision::kTf32) &&
+        out.tensor.scalar_type() == at::kFloat) {
+      const PrecisionScope exact(Precision::kFp32);
+      multiply(out, rounded(left, precision), rounded(right, precision), blend);
+      return;
+    }
     // A matrix times a vector reads each entry once, so packing would only add to it.
     if (out.tensor.dim() == out.batch_dims + 1 && left.structure == Structure::kDense &&
         blend.alpha == 1 && blend.beta == 0) {
@@ -86,6 +105,7 @@ class CpuBackend final : public Backend {
       const Batch rights = input(right, out);
       const int64_t work = out.rows() * out.cols() * left.cols();
       run_tasks(outs.size(), threads_across(outs.size(), work), [&](int64_t i) {
+        if (blend.gate.defined() && blend.gate.const_data_ptr<int64_t>()[i] == 0) return;
         cpu::multiply<T>(simd, outs[i], lefts[i], rights[i], blend.alpha, blend.beta);
       });
     });
@@ -121,6 +141,20 @@ class CpuBackend final : public Backend {
     return norms;
   }
 
+  void squared_norms(const at::Tensor& partials, const at::Tensor& x) const override {
+    with_routines(x, [&]<class T>(const Routines<T>& simd) {
+      const Range entries{0, x.numel() / x.size(0)};
+      const int64_t chunks = partials.size(1);
+      const T* data = x.const_data_ptr<T>();
+      auto* sums = partials.mutable_data_ptr<double>();
+      run_tasks(partials.numel(), threads_for(4 * x.numel()), [&](int64_t index) {
+        const Range chunk = entries.piece(index % chunks, kNormChunk);
+        const T* member = data + (index / chunks * entries.size());
+        sums[index] = simd.sum_squares(member + chunk.begin, chunk.size());
+      });
+    });
+  }
+
   void difference_and_sum(const at::Tensor& a, const at::Tensor& b,
                           const at::Tensor& scale) const override {
     if (a.numel() == 0) return;
@@ -151,9 +185,7 @@ class CpuBackend final : public Backend {
     });
   }
 
-  void run_pass(const UpdatePass& pass, int64_t count) const override {
-    if (count > 0) for_each_span(1, count, 1, [&](int64_t, Range span) { run_span(pass, span); });
-  }
+  void run_jobs(std::span<const AnyJob> jobs) const override { cpu::run_jobs(jobs); }
 
  private:
   template <class Body>

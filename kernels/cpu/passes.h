@@ -1,10 +1,9 @@
 #pragma once
 
-#include "kernels/common/ranges.h"
-#include "kernels/common/update_passes.h"
+#include "kernels/common/passes/all.h"
 
 namespace shardopt::kernels::cpu {
 
-void run_span(const UpdatePass& pass, Range span);
+void run_jobs(std::span<const AnyJob> jobs);
 
 }  // namespace shardopt::kernels::cpu

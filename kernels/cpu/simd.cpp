@@ -193,6 +193,21 @@ void add_squares(const T* x, int64_t rows, int64_t cols, T* sums) {
 }
 
 template <class T>
+double sum_squares(const T* x, int64_t count) {
+  constexpr int kPartials = 32;
+  double partials[kPartials] = {};
+  const auto square = [](double value) { return value * value; };
+  const int64_t whole = count / kPartials * kPartials;
+  for (int64_t first = 0; first < whole; first += kPartials) {
+    for (int i = 0; i < kPartials; ++i) partials[i] += square(x[first + i]);
+  }
+  double total = 0;
+  for (const double partial : partials) total += partial;
+  for (int64_t i = whole; i < count; ++i) total += square(x[i]);
+  return total;
+}
+
+template <class T>
 void difference_and_sum_all(T* __restrict a, T* __restrict b, int64_t count, T scale) {
   for (int64_t i = 0; i < count; ++i) difference_and_sum(a[i], b[i], scale);
 }
@@ -206,6 +221,7 @@ constexpr Routines<T> kRoutines{.tile_rows = kRows,
                                 .solve_tile = solve_tile<T>,
                                 .transpose = transpose_rows<T>,
                                 .add_squares = add_squares<T>,
+                                .sum_squares = sum_squares<T>,
                                 .difference_and_sum = difference_and_sum_all<T>};
 
 }  // namespace

@@ -1,4 +1,4 @@
-// cuBLAS through ATen, and our own kernels for the fused passes, all on the current stream. The
+// cuBLAS, and our own kernels for the fused passes, all on the current stream. The
 // ops have already made the tensors' device the current one.
 #include "kernels/backend.h"
 
@@ -7,6 +7,7 @@
 #include <c10/cuda/CUDAStream.h>
 
 #include "kernels/common/vendor_blas.h"
+#include "kernels/cuda/gemm.h"
 #include "kernels/cuda/passes.h"
 
 namespace shardopt::kernels::cuda {
@@ -17,8 +18,10 @@ void launch_blend(const StripBlend<T>& pass) {
   C10_CUDA_CHECK(blend_strip(pass, c10::cuda::getCurrentCUDAStream()));
 }
 
-constexpr vendor::Strips kStrips{
-    .min_rows = 512, .blend_float = launch_blend<float>, .blend_double = launch_blend<double>};
+constexpr vendor::Strips kStrips{.min_rows = 256,
+                                 .blend_float = launch_blend<float>,
+                                 .blend_double = launch_blend<double>,
+                                 .gemm = gemm};
 
 class CudaBackend final : public Backend {
  public:
@@ -31,6 +34,14 @@ class CudaBackend final : public Backend {
 
   [[nodiscard]] at::Tensor squared_row_norms(const Unfolding& x) const override {
     return vendor::squared_row_norms(x);
+  }
+
+  void squared_norms(const at::Tensor& partials, const at::Tensor& x) const override {
+    AT_DISPATCH_FLOATING_TYPES(x.scalar_type(), "shardopt_squared_norms", [&] {
+      C10_CUDA_CHECK(cuda::squared_norms(partials.mutable_data_ptr<double>(),
+                                         x.const_data_ptr<scalar_t>(), x.size(0),
+                                         x.numel() / x.size(0), c10::cuda::getCurrentCUDAStream()));
+    });
   }
 
   void difference_and_sum(const at::Tensor& a, const at::Tensor& b,
@@ -53,8 +64,8 @@ class CudaBackend final : public Backend {
     for (int64_t index = 0; index < count; ++index) run(index);
   }
 
-  void run_pass(const UpdatePass& pass, int64_t count) const override {
-    C10_CUDA_CHECK(cuda::run_pass(pass, count, c10::cuda::getCurrentCUDAStream()));
+  void run_jobs(std::span<const AnyJob> jobs) const override {
+    C10_CUDA_CHECK(cuda::run_jobs(jobs, c10::cuda::getCurrentCUDAStream()));
   }
 };
 

@@ -29,11 +29,14 @@ set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Shared)  # the runtime that torch has loaded
 enable_language(CUDA)
 
-import_torch_libraries(torch_cuda_libraries c10_cuda)
-add_library(shardopt_cuda SHARED kernels/cuda/backend.cpp kernels/cuda/passes.cu)
-target_link_libraries(shardopt_cuda PRIVATE shardopt torch_cuda_libraries CUDA::cudart)
+import_torch_libraries(torch_cuda_libraries c10_cuda torch_cuda)
+add_library(shardopt_cuda SHARED kernels/cuda/backend.cpp kernels/cuda/gemm.cpp kernels/cuda/passes.cu)
+target_link_libraries(shardopt_cuda PRIVATE shardopt torch_cuda_libraries CUDA::cudart CUDA::cublas)
 target_compile_options(shardopt_cuda PRIVATE
-  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=--warn-on-spills>")
+  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=--warn-on-spills,--warn-on-local-memory-usage>")
+if(SHARDOPT_NO_SPILLS)
+  target_compile_options(shardopt_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warning-as-error>")
+endif()
 target_link_options(shardopt_cuda PRIVATE LINKER:--no-undefined)
 install(TARGETS shardopt_cuda LIBRARY DESTINATION .)
 set(BUILT_CUDA_VERSION ${TORCH_CUDA_VERSION})

@@ -1,6 +1,6 @@
 #include "kernels/cuda/passes.h"
 
-#include "kernels/common/ranges.h"
+#include <cub/block/block_reduce.cuh>
 
 namespace shardopt::kernels::cuda {
 namespace {
@@ -34,33 +34,47 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+// Left to choose, the compiler would spill a few registers to fit more than two blocks.
 template <class Pass>
-__global__ void __launch_bounds__(kThreads) elementwise_kernel(const Pass pass, int64_t count) {
-  const int64_t stride = int64_t{gridDim.x} * kThreads;
-  for (int64_t i = (int64_t{blockIdx.x} * kThreads) + threadIdx.x; i < count; i += stride) pass(i);
+__global__ void __launch_bounds__(kBlockThreads, 2)
+    jobs_kernel(const __grid_constant__ JobTable<Pass> table) {
+  const int block = static_cast<int>(blockIdx.x);
+  const int job = table.job_of(block);
+  [[maybe_unused]] const int skipped = table.run(job, block, static_cast<int>(threadIdx.x));
+  if constexpr (CountsSkips<Pass>) {
+    using Counter = unsigned long long;
+    if (skipped > 0) atomicAdd(reinterpret_cast<Counter*>(table.jobs[job].pass.skipped), skipped);
+  }
+}
+
+// A block for each chunk of each member. The order of its sum is fixed.
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    squared_norms_kernel(double* partials, const T* __restrict__ x, int64_t size, int64_t chunks) {
+  using Reduce = cub::BlockReduce<double, kThreads>;
+  __shared__ typename Reduce::TempStorage storage;
+  const Range chunk = Range{0, size}.piece(blockIdx.x % chunks, kNormChunk);
+  x += blockIdx.x / chunks * size;
+  double sum = 0;
+#pragma unroll 8
+  for (int64_t i = chunk.begin + threadIdx.x; i < chunk.end; i += kThreads) {
+    sum += static_cast<double>(x[i]) * x[i];
+  }
+  sum = Reduce(storage).Sum(sum);
+  if (threadIdx.x == 0) partials[blockIdx.x] = sum;
 }
 
 template <class T>
-struct DifferenceAndSumPass {
-  T* a;
-  T* b;
-  const T* scales;
-  int64_t size;
-
-  __device__ void operator()(int64_t i) const {
+__global__ void __launch_bounds__(kThreads)
+    difference_and_sum_kernel(T* a, T* b, const T* scales, int64_t count, int64_t size) {
+  const int64_t stride = int64_t{gridDim.x} * kThreads;
+  for (int64_t i = (int64_t{blockIdx.x} * kThreads) + threadIdx.x; i < count; i += stride) {
     kernels::difference_and_sum(a[i], b[i], scales[i / size]);
   }
-};
+}
 
 unsigned grid_for(int64_t blocks) {
   return static_cast<unsigned>(std::clamp<int64_t>(blocks, 1, kMaxBlocks));
-}
-
-template <class Pass>
-cudaError_t launch(const Pass& pass, int64_t count, cudaStream_t stream) {
-  const unsigned grid = grid_for(Range{0, count}.pieces(kThreads));
-  elementwise_kernel<<<grid, kThreads, 0, stream>>>(pass, count);
-  return cudaGetLastError();
 }
 
 }  // namespace
@@ -77,13 +91,29 @@ cudaError_t blend_strip(const StripBlend<T>& pass, cudaStream_t stream) {
 template <class T>
 cudaError_t difference_and_sum(T* a, T* b, const T* scales, int64_t count, int64_t size,
                                cudaStream_t stream) {
-  return launch(DifferenceAndSumPass<T>{a, b, scales, size}, count, stream);
+  const unsigned grid = grid_for(Range{0, count}.pieces(kThreads));
+  difference_and_sum_kernel<<<grid, kThreads, 0, stream>>>(a, b, scales, count, size);
+  return cudaGetLastError();
 }
 
-cudaError_t run_pass(const UpdatePass& pass, int64_t count, cudaStream_t stream) {
-  return std::visit([&](const auto& chosen) { return launch(chosen, count, stream); }, pass);
+template <class T>
+cudaError_t squared_norms(double* partials, const T* x, int64_t members, int64_t size,
+                          cudaStream_t stream) {
+  const int64_t chunks = Range{0, size}.pieces(kNormChunk);
+  const auto grid = static_cast<unsigned>(members * chunks);
+  if (grid > 0) squared_norms_kernel<<<grid, kThreads, 0, stream>>>(partials, x, size, chunks);
+  return cudaGetLastError();
 }
 
+cudaError_t run_jobs(std::span<const AnyJob> jobs, cudaStream_t stream) {
+  for_each_table(jobs, [&]<class Pass>(const JobTable<Pass>& table) {
+    jobs_kernel<Pass><<<table.blocks, kBlockThreads, 0, stream>>>(table);
+  });
+  return cudaGetLastError();
+}
+
+template cudaError_t squared_norms(double*, const float*, int64_t, int64_t, cudaStream_t);
+template cudaError_t squared_norms(double*, const double*, int64_t, int64_t, cudaStream_t);
 template cudaError_t blend_strip(const StripBlend<float>&, cudaStream_t);
 template cudaError_t blend_strip(const StripBlend<double>&, cudaStream_t);
 template cudaError_t difference_and_sum(float*, float*, const float*, int64_t, int64_t,

@@ -3,8 +3,8 @@
 
 #include <cuda_runtime_api.h>
 
+#include "kernels/common/passes/all.h"
 #include "kernels/common/strip_blend.h"
-#include "kernels/common/update_passes.h"
 
 namespace shardopt::kernels::cuda {
 
@@ -16,6 +16,11 @@ template <class T>
 cudaError_t difference_and_sum(T* a, T* b, const T* scales, int64_t count, int64_t size,
                                cudaStream_t stream);
 
-cudaError_t run_pass(const UpdatePass& pass, int64_t count, cudaStream_t stream);
+template <class T>
+cudaError_t squared_norms(double* partials, const T* x, int64_t members, int64_t size,
+                          cudaStream_t stream);
+
+// One launch for each kind of pass, or more if they do not fit in one table.
+cudaError_t run_jobs(std::span<const AnyJob> jobs, cudaStream_t stream);
 
 }  // namespace shardopt::kernels::cuda

@@ -1,14 +1,17 @@
 // PSGD Kron (Li 2018, arXiv:1512.04202), with the momentum and update clipping of kron-torch.
 #include <ATen/Context.h>
+#include <ATen/ops/abs.h>
+#include <ATen/ops/addcmul.h>
 #include <ATen/ops/stack.h>
+#include <ATen/ops/where.h>
 
 #include <cmath>
 #include <limits>
 
+#include "kernels/precision.h"
 #include "ops/kron_factors.h"
 #include "ops/kron_update.h"
-#include "ops/registration.h"
-#include "ops/steps/update.h"
+#include "ops/steps/stack.h"
 #include "ops/tensors.h"
 
 namespace shardopt::ops::steps {
@@ -19,52 +22,72 @@ constexpr double kMaxUpdateRms = 1.1;
 // Gives the factors one scale. Their product stays, but none can drift out of range.
 void balance(at::TensorList factors) {
   std::vector<at::Tensor> peaks;
-  for (const at::Tensor& factor : factors) peaks.push_back(factor.amax().maximum(-factor.amin()));
-  const at::Tensor mean = at::stack(peaks).log_().mean().exp_();
-  for (size_t i = 0; i < factors.size(); ++i) factors[i].mul_(mean.div(peaks[i]));
+  for (const at::Tensor& factor : factors) {
+    const at::Tensor flat = factor.flatten(1);
+    peaks.push_back(flat.amax(1).maximum(flat.amin(1).neg_()));
+  }
+  const at::Tensor mean = at::stack(peaks).log_().mean(0).exp_();
+  for (size_t i = 0; i < factors.size(); ++i) {
+    factors[i].mul_(per_member(mean.div(peaks[i]), factors[i]));
+  }
 }
 
-std::vector<at::Tensor> fitted(at::TensorList old, const at::Tensor& target, int64_t seed,
+at::Tensor draw_probe(const Stack& stack) {
+  at::Tensor probe = empty_state(stack.grad);
+  at::Generator generator = at::globalContext().defaultGenerator(probe.device()).clone();
+  for (int64_t member = 0; member < probe.size(0); ++member) {
+    generator.set_current_seed(stack.seeds[member]);
+    probe[member].normal_(0, 1, generator);
+  }
+  return probe;
+}
+
+// The factors, moved toward whitening `target` / `divisor`.
+std::vector<at::Tensor> fitted(const Stack& stack, const at::Tensor& target, double divisor,
                                double lr) {
-  std::vector<at::Tensor> factors;
-  for (const at::Tensor& factor : old) factors.push_back(factor.clone());
-  at::Generator generator = at::globalContext().defaultGenerator(target.device()).clone();
-  generator.set_current_seed(seed);
-  const at::Tensor probe = empty_state(target).normal_(0, 1, generator);
+  const kernels::PrecisionScope careful(kernels::PrecisionScope::careful());
+  const at::Tensor probe = draw_probe(stack);
+  at::Tensor damped = empty_state(target);
+  const at::Tensor typical = per_member(at::abs_out(damped, target).flatten(1).mean(1), target);
   // A little of the probe keeps the factors bounded where the gradient has no variance.
-  const at::Tensor damping =
-      target.abs().mean().mul_(std::sqrt(std::numeric_limits<float>::epsilon()));
-  kron_update_number_(factors, target.addcmul(probe, damping), probe, lr);
+  const double damping = std::sqrt(std::numeric_limits<float>::epsilon());
+  at::addcmul_out(damped, target, probe, typical, damping).div_(divisor);
+
+  std::vector<at::Tensor> factors;
+  for (const at::Tensor& old : stack.by_dim) factors.push_back(empty_state(old).copy_(old));
+  kron_update_number_(factors, damped, probe, lr);
   balance(factors);
+  // Fitted to zeros, the factors would grow without end.
+  if (const at::Tensor idle = typical.eq(0); idle.any().item<bool>()) {
+    for (size_t i = 0; i < factors.size(); ++i) {
+      factors[i] = at::where(per_member(idle, factors[i]), stack.by_dim[i], factors[i]);
+    }
+  }
   return factors;
 }
 
 // State: exp_avg; a triangular or diagonal factor for each dimension.
-std::vector<int64_t> kron_step_(at::TensorList grads, at::TensorList states,
-                                const c10::List<bool>& refreshes, at::IntArrayRef seeds,
-                                double beta, double precond_lr, bool fit_momentum) {
-  return for_each_matrix(grads, states, {1, 1}, [&](const Matrix& matrix) {
-    const at::Tensor& grad = matrix.grad;
-    const at::Tensor momentum =
-        matrix.fixed[0].lerp_(grad, 1 - beta).div(bias_correction(beta, matrix.step));
-    const at::Tensor& target = fit_momentum ? momentum : grad;
-    // Fitted to zeros, the factors would grow without end.
-    if (refreshes.get(matrix.index) && squared_norm(target).item<double>() > 0) {
-      matrix.try_refresh(matrix.by_dim, [&] {
-        return fitted(matrix.by_dim, target, seeds.at(matrix.index), precond_lr);
+StackStep kron(const Options& options) {
+  return [bias = kernels::Bias{options["b1"]}, lr = options["precond_lr"],
+          fit_momentum = options.flag("momentum_into_precond_update")](const Stack& stack) {
+    const at::Tensor& exp_avg = stack.fixed[0];
+    stack.momentum(bias.beta, 1, exp_avg);
+    if (stack.refresh_due()) {
+      stack.try_refresh(stack.by_dim, [&] {
+        return fit_momentum ? fitted(stack, exp_avg, bias(stack.step), lr)
+                            : fitted(stack, stack.grad, 1, lr);
       });
     }
-    apply_kron_factors(grad, momentum, kron_factors(matrix.by_dim, 0), /*squared=*/true);
-    grad.div_(safe_norm(grad).div_(kMaxUpdateRms * std::sqrt(grad.numel())).clamp_min_(1));
-  });
+    const at::Tensor direction = empty_state(exp_avg);
+    apply_kron_factors(direction, exp_avg, kron_factors(stack.by_dim, 1), /*squared=*/true);
+    stack.emit(direction, {.gain = kMaxUpdateRms * std::sqrt(stack.entries()),
+                           .own = SquaredNorms(direction).view(),
+                           .first = bias,
+                           .clip = true});
+  };
 }
+
+const bool kRegistered = register_algorithm("kron", {1, 1, kron});
 
 }  // namespace
-
-TORCH_LIBRARY_FRAGMENT(shardopt_local, library) {
-  define_step<kron_step_>(library,
-                          "kron_step_(Tensor(a!)[] grads, Tensor(b!)[] states, bool[] refreshes, "
-                          "int[] seeds, float beta, float precond_lr, bool fit_momentum) -> int[]");
-}
-
 }  // namespace shardopt::ops::steps

@@ -1,29 +1,32 @@
 // Muon (Jordan et al. 2024): momentum, orthogonalised.
+#include <cmath>
+
 #include "ops/newton_schulz.h"
-#include "ops/registration.h"
-#include "ops/steps/update.h"
+#include "ops/steps/stack.h"
+#include "ops/tensors.h"
 
 namespace shardopt::ops::steps {
 namespace {
 
 // State: the momentum buffer.
-std::vector<int64_t> muon_step_(at::TensorList grads, at::TensorList states,
-                                at::ArrayRef<double> scales, double momentum, bool nesterov,
-                                int64_t ns_steps) {
-  return for_each_matrix(grads, states, {1, 0}, [&](const Matrix& matrix) {
-    const at::Tensor& grad = matrix.grad;
-    const at::Tensor& buffer = matrix.fixed[0].lerp_(grad, 1 - momentum);
-    const at::Tensor& direction = nesterov ? grad.lerp_(buffer, momentum) : buffer;
-    grad.copy_(newton_schulz(direction, ns_steps)).mul_(scales.at(matrix.index));
-  });
+StackStep muon(const Options& options) {
+  return [beta = options["momentum"], nesterov = options.flag("nesterov"),
+          match_rms = options.flag("match_rms_adamw"),
+          steps = static_cast<int64_t>(options["ns_steps"])](const Stack& stack) {
+    const at::Tensor x = empty_state(stack.grad);
+    stack.momentum(beta, nesterov ? beta : 1, x);
+    x.mul_(per_member(stack.evaluate({.own = SquaredNorms(x).view()}), x));
+
+    const auto rows = static_cast<double>(x.size(1));
+    const auto cols = static_cast<double>(x.size(2));
+    // The first is from Liu et al. 2025, arXiv:2502.16982.
+    const double gain =
+        match_rms ? 0.2 * std::sqrt(std::max(rows, cols)) : std::sqrt(std::max(1.0, rows / cols));
+    stack.emit(iterate_newton_schulz(x, steps, /*normalise=*/false), {.gain = gain});
+  };
 }
+
+const bool kRegistered = register_algorithm("muon", {1, 0, muon});
 
 }  // namespace
-
-TORCH_LIBRARY_FRAGMENT(shardopt_local, library) {
-  define_step<muon_step_>(library,
-                          "muon_step_(Tensor(a!)[] grads, Tensor(b!)[] states, float[] scales, "
-                          "float momentum, bool nesterov, int ns_steps) -> int[]");
-}
-
 }  // namespace shardopt::ops::steps

@@ -2,64 +2,55 @@
 // grafting of Distributed Shampoo (Shi et al. 2023, arXiv:2309.06497).
 #include <algorithm>
 
+#include "kernels/precision.h"
 #include "ops/inverse_root.h"
-#include "ops/registration.h"
-#include "ops/steps/update.h"
+#include "ops/steps/gemm_refresh.h"
+#include "ops/steps/stack.h"
 #include "ops/tensors.h"
 
 namespace shardopt::ops::steps {
 namespace {
 
-void refresh(const Matrix& matrix, double correction, double eps) {
-  const at::TensorList factors = matrix.each_dim(0);
-  const auto sides = std::ranges::count_if(factors, [](const auto& f) { return f.numel() > 0; });
+void refresh(const Stack& stack, double beta, double eps) {
+  const kernels::PrecisionScope exact(kernels::Precision::kFp32);
+  const at::TensorList factors = stack.each_dim(0);
+  const auto root = 2 * std::ranges::count_if(factors, [](const auto& f) { return f.numel() > 0; });
   for (size_t dim = 0; dim < factors.size(); ++dim) {
     if (factors[dim].numel() == 0) continue;
-    matrix.try_refresh(matrix.each_dim(1)[dim], [&] {
-      const double root = 2 * static_cast<double>(sides);
-      return std::vector{inverse_root(factors[dim].div(correction), root, eps)};
+    stack.try_refresh(stack.each_dim(1)[dim], [&] {
+      const at::Tensor mean =
+          empty_state(factors[dim]).copy_(factors[dim]).div_(kernels::Bias{beta}(stack.step));
+      return std::vector{stack.batched ? root_by_products(mean, root, eps)
+                                       : inverse_root(mean, static_cast<double>(root), eps)};
     });
   }
 }
 
 // State: exp_avg, exp_avg_sq (empty without grafting); a factor and its root for each dimension.
-std::vector<int64_t> shampoo_step_(at::TensorList grads, at::TensorList states,
-                                   const c10::List<bool>& refreshes, double beta1, double beta2,
-                                   double shampoo_beta, double eps, double matrix_eps,
-                                   int64_t start_step) {
-  return for_each_matrix(grads, states, {2, 2}, [&](const Matrix& matrix) {
-    const at::Tensor& grad = matrix.grad;
-    const at::Tensor& exp_avg = matrix.fixed[0];
-    const bool grafted = matrix.fixed[1].numel() > 0;
-    accumulate_factors(matrix.each_dim(0), grad, shampoo_beta);
-    const Adam adam = Adam{beta1, beta2, eps}.corrected(matrix.step);
-    if (grafted) {
-      adam.run(grad, exp_avg, matrix.fixed[1]);
-    } else {
-      grad.copy_(exp_avg.lerp_(grad, 1 - beta1)).mul_(adam.scale);
+StackStep shampoo(const Options& options) {
+  const kernels::AdamOptions adam{options["beta1"], options["beta2"], options["eps"], true};
+  return [adam, beta = options["shampoo_beta"], eps = options["matrix_eps"],
+          start = static_cast<int64_t>(options["steady_from"])](const Stack& stack) {
+    const at::Tensor& exp_avg = stack.fixed[0];
+    stack.accumulate_factors(stack.each_dim(0), beta);
+    if (stack.step == start || (stack.step > start && stack.refresh_due())) {
+      refresh(stack, beta, eps);
     }
-    if (matrix.step < start_step) return;
-
-    if (matrix.step == start_step || refreshes.get(matrix.index)) {
-      refresh(matrix, bias_correction(shampoo_beta, matrix.step), matrix_eps);
+    const auto preconditioned = [&] {
+      return stack.step < start ? exp_avg : multiply_each_dim(exp_avg, stack.each_dim(1), false);
+    };
+    if (stack.fixed[1].numel() == 0) {
+      stack.momentum(adam.beta1, 1, exp_avg);
+      return stack.emit(preconditioned(), {.first = {adam.beta1}});
     }
-    const at::Tensor wanted = grafted ? safe_norm(grad) : at::Tensor();
-    multiply_each_dim(grad, exp_avg, matrix.each_dim(1), /*transposed=*/false);
-    if (grafted) {
-      grad.mul_(wanted.div_(nonzero_(safe_norm(grad))));
-    } else {
-      grad.mul_(adam.scale);
-    }
-  });
+    if (stack.step < start) return stack.emit(stack.adam(stack.grad, adam), {});
+    const SquaredNorms wanted(stack.adam(stack.grad, adam));
+    const at::Tensor direction = preconditioned();
+    stack.emit(direction, {.like = wanted.view(), .own = SquaredNorms(direction).view()});
+  };
 }
+
+const bool kRegistered = register_algorithm("shampoo", {2, 2, shampoo});
 
 }  // namespace
-
-TORCH_LIBRARY_FRAGMENT(shardopt_local, library) {
-  define_step<shampoo_step_>(
-      library,
-      "shampoo_step_(Tensor(a!)[] grads, Tensor(b!)[] states, bool[] refreshes, float beta1, "
-      "float beta2, float shampoo_beta, float eps, float matrix_eps, int start_step) -> int[]");
-}
-
 }  // namespace shardopt::ops::steps

@@ -1,79 +1,90 @@
 // SOAP (Vyas et al. 2024, arXiv:2409.11321): Adam in the eigenbasis of Shampoo's factors. As in the
 // authors' code, both moments are kept in that basis, and the first gradient only starts it.
+#include <ATen/ops/gather.h>
+#include <ATen/ops/index_select.h>
+
 #include <cmath>
 
+#include "kernels/backend.h"
 #include "ops/eigenbasis.h"
-#include "ops/registration.h"
-#include "ops/steps/update.h"
+#include "ops/steps/gemm_refresh.h"
+#include "ops/steps/stack.h"
 #include "ops/tensors.h"
 
 namespace shardopt::ops::steps {
 namespace {
 
-void refresh(const Matrix& matrix, const at::Tensor& spare) {
-  const at::Tensor& exp_avg = matrix.fixed[0];
-  const at::Tensor& exp_avg_sq = matrix.fixed[1];
-  const at::TensorList factors = matrix.each_dim(0);
-  const at::TensorList bases = matrix.each_dim(1);
-  multiply_each_dim(spare, exp_avg, bases, /*transposed=*/false);
-  for (int64_t dim = 0; dim < exp_avg.dim(); ++dim) {
-    if (bases[dim].numel() == 0) continue;
-    at::Tensor order;
-    const auto next_basis = [&] {
-      std::vector<at::Tensor> basis(1);
-      std::tie(basis[0], order) = eigenbasis(factors[dim], bases[dim]);
-      return basis;
-    };
-    if (matrix.try_refresh(bases[dim], next_basis)) {
-      exp_avg_sq.copy_(exp_avg_sq.index_select(dim, order));
-    }
+using kernels::matrices;
+
+// `x`, taken along `dim` from one basis to another, by the cheaper order of the two products.
+at::Tensor rebased(const at::Tensor& x, int64_t dim, const at::Tensor& from, const at::Tensor& to) {
+  at::Tensor out = empty_state(x);
+  if (from.numel() < x.numel()) {
+    const at::Tensor change = empty_state(from);
+    kernels::multiply(matrices(change), matrices(to).t(), matrices(from));
+    kernels::multiply({out, 1, dim}, matrices(change), {x, 1, dim});
+  } else {
+    const at::Tensor plain = empty_state(x);
+    kernels::multiply({plain, 1, dim}, matrices(from), {x, 1, dim});
+    kernels::multiply({out, 1, dim}, matrices(to).t(), {plain, 1, dim});
   }
-  multiply_each_dim(exp_avg, spare, bases, /*transposed=*/true);
+  return out;
+}
+
+at::Tensor reordered(const at::Tensor& x, int64_t dim, const at::Tensor& order) {
+  at::Tensor out = empty_state(x);
+  if (x.size(0) == 1) return at::index_select_out(out, x, dim, order[0]);  // much the quicker
+  at::DimVector shape(x.dim(), 1);
+  shape[0] = x.size(0);
+  shape[dim] = x.size(dim);
+  return at::gather_out(out, x, dim, order.view(shape).expand_as(x));
+}
+
+void refresh(const Stack& stack) {
+  const kernels::PrecisionScope exact(kernels::Precision::kFp32);
+  for (int64_t dim = 0; dim < stack.dims(); ++dim) {
+    const at::Tensor& factor = stack.each_dim(0)[dim];
+    const at::Tensor& basis = stack.each_dim(1)[dim];
+    if (basis.numel() == 0) continue;
+    if (stack.step == 1) {
+      stack.try_refresh(basis, [&] { return std::vector{std::get<0>(eigenbasis(factor, {}))}; });
+      continue;
+    }
+    stack.try_refresh({basis, stack.fixed[0], stack.fixed[1]}, [&] {
+      const auto [next, order] =
+          stack.batched ? basis_by_products(factor, basis) : eigenbasis(factor, basis);
+      return std::vector{next, rebased(stack.fixed[0], dim + 1, basis, next),
+                         reordered(stack.fixed[1], dim + 1, order)};
+    });
+  }
 }
 
 // State: exp_avg, exp_avg_sq; a factor and a basis for each dimension.
-std::vector<int64_t> soap_step_(at::TensorList grads, at::TensorList states,
-                                const c10::List<bool>& refreshes, double beta1, double beta2,
-                                double shampoo_beta, double eps, bool correct_bias,
-                                bool normalize_grads) {
-  return for_each_matrix(grads, states, {2, 2}, [&](const Matrix& matrix) {
-    const at::Tensor& grad = matrix.grad;
-    const at::TensorList factors = matrix.each_dim(0);
-    const at::TensorList bases = matrix.each_dim(1);
-    accumulate_factors(factors, grad, shampoo_beta);
-    if (matrix.step == 1) {
-      for (int64_t dim = 0; dim < grad.dim(); ++dim) {
-        if (bases[dim].numel() == 0) continue;
-        matrix.try_refresh(bases[dim],
-                           [&] { return std::vector{std::get<0>(eigenbasis(factors[dim], {}))}; });
-      }
-      cancel(grad);
-      return;
-    }
-
-    Adam adam{beta1, beta2, eps};
-    if (correct_bias) {
-      adam.scale = std::sqrt(bias_correction(beta2, matrix.step - 1)) /
-                   bias_correction(beta1, matrix.step - 1);
-    }
-    const at::Tensor rotated = empty_state(grad);
-    multiply_each_dim(rotated, grad, bases, /*transposed=*/true);
-    adam.run(rotated, matrix.fixed[0], matrix.fixed[1]);
-    multiply_each_dim(grad, rotated, bases, /*transposed=*/false);
-    if (normalize_grads) {
-      grad.div_(nonzero_(safe_norm(grad).div_(adam.scale * std::sqrt(grad.numel()))));
-    }
-    if (refreshes.get(matrix.index)) refresh(matrix, rotated);
-  });
+StackStep soap(const Options& options) {
+  const kernels::AdamOptions adam{options["beta1"], options["beta2"], options["eps"], false};
+  Scale corrected;
+  if (options.flag("correct_bias")) {
+    corrected = {.first = {adam.beta1, 1}, .second = {adam.beta2, 1}};
+  }
+  const auto update = [=, normalise = options.flag("normalize_grads")](const Stack& stack) {
+    const at::TensorList bases = stack.each_dim(1);
+    at::Tensor direction = stack.adam(multiply_each_dim(stack.grad, bases, true), adam);
+    direction = multiply_each_dim(std::move(direction), bases, false);
+    if (!normalise) return stack.emit(direction, corrected);
+    const SquaredNorms norms(direction);
+    Scale scale = corrected;
+    scale.gain = std::sqrt(stack.entries());
+    scale.own = norms.view();
+    stack.emit(direction, scale);
+  };
+  return [=, shampoo_beta = options["shampoo_beta"]](const Stack& stack) {
+    stack.accumulate_factors(stack.each_dim(0), shampoo_beta);
+    if (stack.step > 1) update(stack);
+    if (stack.step == 1 || stack.refresh_due()) refresh(stack);
+  };
 }
+
+const bool kRegistered = register_algorithm("soap", {2, 2, soap});
 
 }  // namespace
-
-TORCH_LIBRARY_FRAGMENT(shardopt_local, library) {
-  define_step<soap_step_>(library,
-                          "soap_step_(Tensor(a!)[] grads, Tensor(b!)[] states, bool[] refreshes, "
-                          "float beta1, float beta2, float shampoo_beta, float eps, "
-                          "bool correct_bias, bool normalize_grads) -> int[]");
-}
-
 }  // namespace shardopt::ops::steps

@@ -37,6 +37,11 @@ collectives = torch.ops._c10d_functional
 T = TypeVar("T")
 
 
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Fails if it is zero: at once on a CPU, and on a GPU when the stream gets there."""
+    torch._assert_async(condition, message)
+
+
 def schema_of(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
 

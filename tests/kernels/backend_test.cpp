@@ -9,6 +9,7 @@
 #include <ATen/ops/linalg_solve_triangular.h>
 #include <ATen/ops/randn.h>
 #include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/tensor.h>
 #include <gtest/gtest.h>
 
 #include <limits>
@@ -34,11 +35,27 @@ void blend_on_host(const StripBlend<T>& pass) {
   }
 }
 
+// BLAS's own reading of a call: column-major matrices at raw addresses.
+void gemm_on_host(const vendor::GemmCall& call) {
+  const auto read = [&](const vendor::GemmOperand& x, int64_t rows, int64_t cols) {
+    if (x.transposed) std::swap(rows, cols);
+    EXPECT_GE(x.leading, std::max<int64_t>(rows, 1));
+    const at::Tensor stored =
+        x.tensor.as_strided({call.batch, rows, cols}, {x.batch_stride, 1, x.leading});
+    return x.transposed ? stored.mT() : stored;
+  };
+  EXPECT_FALSE(call.c.transposed);
+  read(call.c, call.m, call.n)
+      .baddbmm_(read(call.a, call.m, call.k).to(at::kFloat),
+                read(call.b, call.k, call.n).to(at::kFloat), call.beta, call.alpha);
+}
+
 class StripsOnHost final : public Backend {
  public:
   void multiply(const Unfolding& out, const Unfolding& left, const Unfolding& right,
                 const Blend& blend) const override {
-    vendor::multiply(out, left, right, blend, {1, blend_on_host<float>, blend_on_host<double>});
+    vendor::multiply(out, left, right, blend,
+                     {1, blend_on_host<float>, blend_on_host<double>, gemm_on_host});
   }
   void solve(const Unfolding& x, const Unfolding& lower) const override { vendor::solve(x, lower); }
   [[nodiscard]] at::Tensor squared_row_norms(const Unfolding& x) const override {
@@ -55,7 +72,10 @@ class StripsOnHost final : public Backend {
   void for_each_small(int64_t /*count*/, c10::function_ref<void(int64_t)> /*run*/) const override {
     FAIL() << "not part of the tiling";
   }
-  void run_pass(const UpdatePass& /*pass*/, int64_t /*count*/) const override {
+  void squared_norms(const at::Tensor& partials, const at::Tensor& x) const override {
+    cpu::make_backend(cpu::kBaseline)->squared_norms(partials, x);
+  }
+  void run_jobs(std::span<const AnyJob> /*jobs*/) const override {
     FAIL() << "not part of the tiling";
   }
 };
@@ -120,6 +140,8 @@ class Kernels : public testing::TestWithParam<std::tuple<std::string, at::Scalar
 
  private:
   std::unique_ptr<Backend> backend_;
+  // The strips then go through the direct BLAS call on one thread count, and ATen's on the other.
+  PrecisionScope precision_{std::get<2>(GetParam()) == 1 ? Precision::kFp32 : Precision::kAmbient};
 };
 
 // Around the tile sizes, and past the column and depth blocks.
@@ -198,6 +220,36 @@ TEST_P(Kernels, SixteenBitInputsAreWidened) {
     expect_product(matrices(random({70, 70})), x, x.t());
     expect_product(matrices(random({45, 45})), x.t(), x);
   }
+}
+
+TEST_P(Kernels, AGateLeavesItsMembersAlone) {
+  const at::Tensor x = random({3, 70, 9});
+  x[1].fill_(std::numeric_limits<double>::quiet_NaN());
+  const at::Tensor out = at::eye(70, dtype()).repeat({3, 1, 1});
+  const at::Tensor want = out.add(x.nan_to_num().bmm(x.nan_to_num().mT()));
+  const at::Tensor gate = at::tensor(at::IntArrayRef{4, 0, 1});
+  backend().multiply(matrices(out, Structure::kSymmetric), matrices(x), matrices(x).t(),
+                     {.beta = 1, .gate = gate});
+  expect_close(out, want);
+}
+
+TEST_P(Kernels, Bf16PrecisionRoundsTheOperandsOfFp32Only) {
+  const at::Tensor x = random({2, 70, 45});
+  const at::Tensor kept = dtype() == at::kFloat ? x.to(at::kBFloat16).to(at::kDouble) : x;
+  const at::Tensor out = random({2, 70, 70});
+  const PrecisionScope rounding(Precision::kBf16);
+  backend().multiply(matrices(out, Structure::kSymmetric), matrices(x), matrices(x).t(), {});
+  expect_close(out, kept.bmm(kept.mT()));
+}
+
+TEST_P(Kernels, SquaredNormsNeitherOverflowNorVanish) {
+  const at::Tensor x = random({2, (2 * kNormChunk) + 45});
+  x[0].mul_(1e30);
+  x[1].mul_(1e-30);
+  const at::Tensor partials = x.new_empty({2, 3}, at::kDouble);
+  backend().squared_norms(partials, x);
+  const at::Tensor ratios = partials.sum(1).div(x.to(at::kDouble).square().sum(1));
+  EXPECT_LE(ratios.sub(1).abs().max().item<double>(), 1e-12);
 }
 
 TEST_P(Kernels, SolvesAlongEachDimension) {

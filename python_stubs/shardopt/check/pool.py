@@ -1,4 +1,4 @@
-"""Real gloo ranks on this machine that run functions on request."""
+"""Real ranks on this machine that run functions on request."""
 
 import contextlib
 import datetime
@@ -30,11 +30,17 @@ class RankError(RuntimeError):
     pass
 
 
-def _serve(rank: int, size: int, store: str, connection: Connection, timeout: float) -> None:
+def _serve(
+    rank: int, size: int, store: str, connection: Connection, timeout: float, backend: str
+) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    if sys.platform == "linux":  # with more ranks than cores, gloo spins on locks it has preempted
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     torch.set_num_threads(1)
     patience = datetime.timedelta(seconds=timeout)
-    dist.init_process_group("gloo", f"file://{store}", patience, size, rank)
+    if backend == "nccl":
+        torch.cuda.set_device(rank)
+    dist.init_process_group(backend, f"file://{store}", patience, size, rank)
     while True:
         function, args, kwargs = pickle.loads(connection.recv_bytes())
         try:
@@ -48,14 +54,14 @@ def _serve(rank: int, size: int, store: str, connection: Connection, timeout: fl
 class Pool:
     """`timeout` is the process group's."""
 
-    def __init__(self, size: int, timeout: float = 120) -> None:
+    def __init__(self, size: int, timeout: float = 120, backend: str = "gloo") -> None:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["shardopt", "torch._dynamo", "torch.distributed.fsdp"])
         self.directory = tempfile.TemporaryDirectory()
         self.connections, self.processes = [], []
         for rank in range(size):
             ours, theirs = context.Pipe()
-            args = (rank, size, f"{self.directory.name}/store", theirs, timeout)
+            args = (rank, size, f"{self.directory.name}/store", theirs, timeout, backend)
             self.processes.append(context.Process(target=_serve, args=args, daemon=True))
             self.processes[-1].start()
             self.connections.append(ours)
@@ -87,13 +93,14 @@ class Pool:
 class Pools:
     """One pool of each size, started when it is first needed and again after a failure."""
 
-    def __init__(self) -> None:
+    def __init__(self, backend: str = "gloo") -> None:
+        self._backend = backend
         self._pools: dict[int, Pool] = {}
 
     def run(self, size: int, function: Callable[..., T], *args: Any, **kwargs: Any) -> list[T]:
         """What the function returned on each rank."""
         if size not in self._pools:
-            self._pools[size] = Pool(size)
+            self._pools[size] = Pool(size, backend=self._backend)
         results = {}
         try:
             for reply in self._pools[size].replies(function, *args, **kwargs):

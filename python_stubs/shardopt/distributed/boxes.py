@@ -1,6 +1,7 @@
 """Rectangular parts of a tensor. Pure."""
 
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import NamedTuple
@@ -33,8 +34,15 @@ class Box(NamedTuple):
         shifted = zip(self.start, source.start, target.start, strict=True)
         return Box(tuple(own - old + new for own, old, new in shifted), self.size)
 
+    def first_and_strides(self, whole: Shape) -> list[int]:
+        """Where it lies in a contiguous tensor of the shape `whole`."""
+        strides = [math.prod(whole[dim + 1 :]) for dim in range(len(whole))]
+        return [sum(map(operator.mul, self.start, strides)), *strides]
+
     def of(self, tensor: Tensor, holding: "Box | None" = None) -> Tensor:
         """This box of a tensor, or of a tensor that holds only the box `holding`."""
+        if tensor.shape == self.size:
+            return tensor
         for dim, (start, size) in enumerate(zip(*self, strict=True)):
             if size != tensor.shape[dim]:
                 tensor = tensor.narrow(dim, start - (holding.start[dim] if holding else 0), size)
@@ -43,8 +51,9 @@ class Box(NamedTuple):
 
 def grid(spans: Sequence[Sequence[range]]) -> list[Box]:
     """The non-empty boxes with one of the given spans in each dimension."""
-    cells = (cell for cell in product(*spans) if all(cell))
-    return [Box(tuple(span.start for span in cell), tuple(map(len, cell))) for cell in cells]
+    used = [[span for span in own if span] for own in spans]
+    starts = product(*([span.start for span in own] for own in used))
+    return list(map(Box, starts, product(*([len(span) for span in own] for own in used))))
 
 
 def from_flat(shape: Shape, span: range) -> Iterator[Box]:

@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor, Shard
 from shardopt._torch_private import local_of, make_dtensor
 from shardopt.distributed import groups
 from shardopt.distributed.boxes import Box, Shape
-from shardopt.distributed.routes import Holders
+from shardopt.distributed.holders import Holders
 from shardopt.distributed.weights import Weight
 from shardopt.sharding_rules.layout import Cut
 

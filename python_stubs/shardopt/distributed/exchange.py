@@ -7,16 +7,17 @@ While the owners work on one bucket, the next is arriving and the last is going 
 
 import enum
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardopt.distributed import groups, plan
-from shardopt.distributed.boxes import Box
+from shardopt._torch_private import assert_on_device
+from shardopt.distributed import devices, groups, plan
+from shardopt.distributed.holders import Holders
 from shardopt.distributed.plan import Unit
-from shardopt.distributed.routes import Holders, Parcel, Routes, Transfer, aligned, typed
+from shardopt.distributed.routes import Parcel, Routes, Transfer, aligned, typed
 from shardopt.distributed.weights import Weight
 
 BUCKETS_IN_FLIGHT = 3
@@ -36,14 +37,24 @@ class Note(enum.IntFlag):
 
 
 class Job(Protocol):
+    needs_notes: bool  # if not, a GPU is never waited for to read them
+
     def begin(self, active: Sequence[Weight]) -> None:
         """Learns which weights take part: those whose first channel is present on any rank."""
 
     def work(self, units: Mapping[Unit, Sequence[Tensor]]) -> Note:
         """Gets each channel of each unit whole, and leaves the result in the first."""
 
-    def deliver(self, weight: Weight, piece: int, box: Box, result: Tensor) -> None:
-        """Takes the result for a box of one of this rank's pieces."""
+    def deliver(self, results: Sequence[tuple[Transfer, Tensor]]) -> None:
+        """Takes the results for boxes of this rank's pieces."""
+
+
+class Views(NamedTuple):
+    """Where a bucket's transfers lie in the whole units."""
+
+    own: list[Tensor]
+    from_shard: list[Tensor]
+    to_shard: list[Tensor]
 
 
 class Exchange:
@@ -59,13 +70,14 @@ class Exchange:
         self.group = groups.group_for(self.ranks) if len(self.ranks) > 1 else None
         self.has_units = bool(units)
         count, me = len(self.ranks), self.ranks.index(groups.my_rank())
+        limit = plan.bucket_bytes(weights[0].param.device) // channels
         # The first bucket also carries a byte for each weight: whether this rank has an input.
         self.buckets = [
             Routes(bucket, holders, me, channels, count, (0 if index else len(weights), 1))
-            for index, bucket in enumerate(plan.fill_buckets(units, count, channels))
+            for index, bucket in enumerate(plan.fill_buckets(units, count, limit))
         ]
-        self._allocate_parcels(weights[0].wire)
-        self._allocate_units(weights[0].param.device, channels)
+        self.channels = channels
+        self.has_buffers = False
 
     def _allocate_parcels(self, device: torch.device) -> None:
         for slot in range(min(BUCKETS_IN_FLIGHT, len(self.buckets))):
@@ -93,8 +105,17 @@ class Exchange:
                 self.wholes[unit] = [typed(memory, start, dtype, unit.box) for start in starts]
                 offset = starts.stop
 
-    def _in_whole(self, transfer: Transfer) -> Tensor:
-        return transfer.box.of(self.wholes[transfer.unit][transfer.channel], transfer.unit.box)
+    def _allocate(self) -> None:
+        def in_wholes(transfers: Sequence[Transfer]) -> list[Tensor]:
+            return [t.box.of(self.wholes[t.unit][t.channel], t.unit.box) for t in transfers]
+
+        self._allocate_parcels(self.weights[0].wire)
+        self._allocate_units(self.weights[0].param.device, self.channels)
+        self.views = {
+            r: Views(*map(in_wholes, (r.own, r.from_shard.transfers, r.to_shard.transfers)))
+            for r in self.buckets
+        }
+        self.has_buffers = True
 
     def _start(self, send: Parcel, receive: Parcel) -> dist.Work | None:
         if self.group is None:
@@ -105,46 +126,53 @@ class Exchange:
         return work
 
     def _send_inputs(self, routes: Routes, inputs: Mapping[Weight, Inputs]) -> dist.Work | None:
-        for transfer, part in routes.to_owner.parts:
-            _read(part, transfer, inputs)
+        _copy(routes.to_owner.parts, _read(routes.to_owner.transfers, inputs))
         return self._start(routes.to_owner, routes.from_shard)
 
     def _work(
         self, routes: Routes, inputs: Mapping[Weight, Inputs], active: set[Weight], job: Job
     ) -> Note:
-        for transfer, part in routes.from_shard.parts:
-            self._in_whole(transfer).copy_(part)
-        for transfer in routes.own:
-            _read(self._in_whole(transfer), transfer, inputs)
+        views = self.views[routes]
+        _copy(views.from_shard + views.own, routes.from_shard.parts + _read(routes.own, inputs))
         note = job.work({unit: self.wholes[unit] for unit in routes.owned if unit.weight in active})
-        for transfer, part in routes.to_shard.parts:
-            part.copy_(self._in_whole(transfer))
+        _copy(routes.to_shard.parts, views.to_shard)
         return note
 
     def _deliver(
-        self, routes: Routes, work: dist.Work | None, active: set[Weight], job: Job
+        self, routes: Routes, work: dist.Work | None, active: set[Weight], job: Job, failed: bool
     ) -> list[int]:
-        """Returns each rank's note."""
+        """Returns each rank's note, if they are read."""
         _wait(work)
-        notes: list[int] = torch.cat(routes.from_owner.headers).tolist()
-        for transfer, part in routes.from_owner.parts:
-            if transfer.unit.weight in active and not notes[transfer.peer] & Note.FAILED:
-                job.deliver(transfer.unit.weight, transfer.piece, transfer.box, part)
+        if work is None or failed:
+            return []
+        parcel, notes = routes.from_owner, []
+        if dist.get_backend(self.group) == "fake":
+            pass  # a dry run, in which nothing that arrives means anything
+        elif job.needs_notes or not devices.is_batched(parcel.buffer.device):
+            notes = parcel.headers().flatten().tolist()
+        else:
+            assert_on_device(parcel.headers().eq(0).all(), "the optimizer step failed on a rank")
+        bad = {peer for peer, note in enumerate(notes) if note & Note.FAILED}
+        results = zip(parcel.transfers, parcel.parts, strict=True)
+        job.deliver([(t, r) for t, r in results if t.unit.weight in active and t.peer not in bad])
         return notes
 
     def run(self, inputs: Mapping[Weight, Inputs], job: Job, agree: bool = True) -> Note:
         """Collective. Without `agree`, ranks that have no units to exchange send nothing at all."""
+        if not self.has_buffers:
+            self._allocate()
         present = [inputs[weight][0] is not None for weight in self.weights]
         first, arriving = self.buckets[0], None
         if self.group is not None and (self.has_units or agree):
-            flags = torch.tensor(present, dtype=torch.uint8).to(first.to_owner.buffer.device)
-            for header in first.to_owner.headers:
-                header.copy_(flags)
-            _wait(self._send_inputs(first, inputs))
-            present = torch.stack(first.from_shard.headers).any(0).tolist()
+            first.to_owner.set_headers(present)
+            arriving = self._send_inputs(first, inputs)
+            if not all(present):  # otherwise the others' flags can add nothing
+                _wait(arriving)
+                present = first.from_shard.headers().any(0).tolist()
         taking_part = [weight for weight, flag in zip(self.weights, present, strict=True) if flag]
         job.begin(taking_part)
         if not self.has_units:
+            _wait(arriving)
             return Note.NONE
 
         active, note = set(taking_part), Note.NONE
@@ -160,18 +188,16 @@ class Exchange:
                     note |= self._work(routes, inputs, active, job)
                 except Exception as error:  # the others are waiting: finish the round, then raise
                     failure, note = error, note | Note.FAILED
-            for header in routes.to_shard.headers:
-                header.fill_(note)
+            routes.to_shard.set_headers([int(note)])
             sent = routes, self._start(routes.to_shard, routes.from_owner)
-            for transfer in routes.own if failure is None else ():
-                if transfer.channel == 0 and transfer.unit.weight in active:
-                    result = self._in_whole(transfer)
-                    job.deliver(transfer.unit.weight, transfer.piece, transfer.box, result)
+            if failure is None:
+                own = zip(routes.own, self.views[routes].own, strict=True)
+                job.deliver([(t, r) for t, r in own if t.channel == 0 and t.unit.weight in active])
             if returning:
-                self._deliver(*returning, active, job)
+                self._deliver(*returning, active, job, failure is not None)
             returning = sent
-        if returning and self.group is not None:
-            notes = self._deliver(*returning, active, job)
+        if returning:
+            notes = self._deliver(*returning, active, job, failure is not None)
 
         if failure is not None:
             raise failure
@@ -187,10 +213,18 @@ def _wait(work: dist.Work | None) -> None:
         work.wait()
 
 
-def _read(out: Tensor, transfer: Transfer, inputs: Mapping[Weight, Inputs]) -> None:
-    weight = transfer.unit.weight
-    views = inputs[weight][transfer.channel]
-    if views is None:
-        out.zero_()
-    else:
-        out.copy_(transfer.box.of(views[transfer.piece], weight.pieces[transfer.piece].box))
+def _read(transfers: Sequence[Transfer], inputs: Mapping[Weight, Inputs]) -> list[Tensor]:
+    parts = []
+    for transfer in transfers:
+        weight = transfer.unit.weight
+        if (views := inputs[weight][transfer.channel]) is None:
+            like: Any = {"dtype": weight.state_dtype, "device": weight.param.device}
+            parts.append(torch.zeros(transfer.box.size, **like))
+        else:
+            parts.append(transfer.within(views))
+    return parts
+
+
+def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    if targets:
+        torch.ops.shardopt_local.copy_parts_(targets, sources)

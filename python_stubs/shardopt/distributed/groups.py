@@ -1,9 +1,11 @@
 """Process groups for sets of ranks."""
 
+import hashlib
 import weakref
 from collections.abc import Iterable
 from typing import Any, TypeVar, cast
 
+import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
@@ -52,6 +54,16 @@ def gather_from(group: ProcessGroup | None, value: T) -> list[T]:
 def gather(ranks: Ranks, value: T) -> list[T]:
     """Every rank's value, on every rank."""
     return gather_from(group_for(ranks), value) if len(ranks) > 1 else [value]
+
+
+def all_same(ranks: Ranks, text: str, device: torch.device) -> bool:
+    """In one small collective, however many ranks there are."""
+    if len(ranks) == 1:
+        return True
+    digest = int.from_bytes(hashlib.blake2b(text.encode(), digest_size=7).digest(), "little")
+    extremes = torch.tensor([digest, -digest], device=device)
+    dist.all_reduce(extremes, dist.ReduceOp.MAX, group_for(ranks))
+    return extremes.tolist() == [digest, -digest]
 
 
 def product_of(axes: Iterable[ProcessGroup]) -> Ranks:

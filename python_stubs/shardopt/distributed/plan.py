@@ -1,64 +1,69 @@
-"""Chooses each unit's owner and bucket. Pure, so every rank reaches the same plan."""
+"""Chooses each unit's owner and bucket. Pure: units in one order give every rank one plan."""
 
+import heapq
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from operator import attrgetter, itemgetter
 
+import torch
+
+from shardopt.distributed import devices
 from shardopt.distributed.boxes import Box
 from shardopt.distributed.weights import Weight
 
 # What one owner receives in one all-to-all, unless a single unit is larger.
 BUCKET_BYTES = 32 * 2**20
+# More on a GPU, since only the matrices of one bucket can be stacked.
+BATCHED_BUCKET_BYTES = 128 * 2**20
+MEMORY_WEIGHT = 0.25
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Unit:
     """A part of a weight that one rank works on whole. It follows from global shapes alone."""
 
     weight: Weight
     box: Box
-    flops: float
+    flops: float  # in an average step
     state_bytes: float
     owner: int = -1  # an index into the weight's ranks
+    wire_bytes: int = field(init=False)
 
-    @property
-    def key(self) -> tuple[str, Box]:
-        return self.weight.name, self.box
-
-    @property
-    def wire_bytes(self) -> int:
-        return self.box.numel * self.weight.state_dtype.itemsize
-
-
-def preconditioning_flops(box: Box, sides: Sequence[int]) -> float:
-    """A step's products along each side, and that side's share of a refresh."""
-    return sum(side * (box.numel + side**2 / 4) for side in sides)
+    def __post_init__(self) -> None:
+        self.wire_bytes = self.box.numel * self.weight.state_dtype.itemsize
 
 
 def assign_owners(units: Sequence[Unit], ranks: int) -> None:
-    """Gives each unit without an owner, largest first, to the rank that it leaves least loaded.
+    """Gives each unit without an owner, largest first, to the rank that has the least so far.
 
-    A rank's load is its share of the time or of the memory, whichever is greater.
+    A load is a share of the time, plus a little of a share of the memory.
     """
-    all_flops = sum(unit.flops for unit in units) or 1
-    all_bytes = sum(unit.state_bytes for unit in units) or 1
-    shares = {unit: (unit.flops / all_flops, unit.state_bytes / all_bytes) for unit in units}
-    time, memory = [0.0] * ranks, [0.0] * ranks
-    for unit in sorted(units, key=lambda unit: (unit.owner < 0, -max(shares[unit]), unit.key)):
-        own_time, own_memory = shares[unit]
+    per_flop = 1 / (sum(unit.flops for unit in units) or 1)
+    per_byte = MEMORY_WEIGHT / (sum(unit.state_bytes for unit in units) or 1)
+    loads, waiting = [0.0] * ranks, []
+    for unit in units:
+        load = unit.flops * per_flop + unit.state_bytes * per_byte
         if unit.owner < 0:
-            loads = [max(t + own_time, m + own_memory) for t, m in zip(time, memory, strict=True)]
-            unit.owner = loads.index(min(loads))
-        time[unit.owner] += own_time
-        memory[unit.owner] += own_memory
+            waiting.append((load, unit))
+        else:
+            loads[unit.owner] += load
+    heap = sorted(zip(loads, range(ranks), strict=True))
+    for load, unit in sorted(waiting, key=itemgetter(0), reverse=True):
+        least, unit.owner = heap[0]
+        heapq.heapreplace(heap, (least + load, unit.owner))
 
 
-def fill_buckets(units: Sequence[Unit], ranks: int, channels: int) -> list[list[Unit]]:
+def bucket_bytes(device: torch.device) -> int:
+    return BATCHED_BUCKET_BYTES if devices.is_batched(device) else BUCKET_BYTES
+
+
+def fill_buckets(units: Sequence[Unit], ranks: int, limit: int) -> list[list[Unit]]:
     """Every owner has about as much in each bucket, so that none waits for another."""
     buckets: list[list[Unit]] = [[]]
     current, filled = [0] * ranks, [0] * ranks
-    for unit in sorted(units, key=lambda unit: (-unit.wire_bytes, unit.key)):
-        size, owner = channels * unit.wire_bytes, unit.owner
-        if filled[owner] and filled[owner] + size > BUCKET_BYTES:
+    for unit in sorted(units, key=attrgetter("wire_bytes"), reverse=True):
+        size, owner = unit.wire_bytes, unit.owner
+        if filled[owner] and filled[owner] + size > limit:
             current[owner], filled[owner] = current[owner] + 1, 0
         if current[owner] == len(buckets):
             buckets.append([])

@@ -1,37 +1,30 @@
 """An optimizer's weights and units, agreed among the ranks and sorted into exchanges."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
-from shardopt.distributed import groups, plan
-from shardopt.distributed.boxes import Box
+from shardopt.distributed import groups, holders, plan
 from shardopt.distributed.exchange import Exchange, Inputs, Job, Note
+from shardopt.distributed.holders import Holders
 from shardopt.distributed.plan import Unit
-from shardopt.distributed.routes import Holders
 from shardopt.distributed.weights import Weight
 
 MAX_NAMED = 8
 T = TypeVar("T")
 
 
-class Claim(NamedTuple):
-    """What one rank says about one weight."""
-
-    description: str  # must be the same on every rank
-    boxes: list[Box]
-
-
 def _describe(weight: Weight, units: Sequence[Unit]) -> str:
     plan_hash = hash(tuple((unit.box, unit.flops, unit.state_bytes) for unit in units))
-    return f"{weight.shape} {weight.param.dtype} in {len(units)} units ({plan_hash % 2**32:08x})"
+    placements = getattr(weight.param, "placements", "")
+    plan = f"in {len(units)} units ({plan_hash % 2**32:08x})"
+    return f"{weight.shape} {weight.param.dtype} {plan} {placements}".strip()
 
 
-def _check_agreement(ranks: groups.Ranks, claims: Sequence[Mapping[str, Claim]]) -> None:
+def _check_agreement(ranks: groups.Ranks, claims: Sequence[Mapping[str, str]]) -> None:
     problems = []
     for name in sorted(set().union(*claims)):
-        views = [own[name].description if name in own else "nothing" for own in claims]
+        views = [own.get(name, "nothing") for own in claims]
         usual = max(views, key=views.count)
         if odd := [index for index, view in enumerate(views) if view != usual]:
             problems.append(
@@ -56,21 +49,19 @@ class Roster:
 
     def add(self, fresh: Mapping[Weight, Sequence[Unit]], listed: Iterable[Weight]) -> None:
         """Collective. The ranks of `listed` compare notes too. Units keep the owners they have."""
-        # Sorted, so that ranks in several groups meet in the same order.
-        for key in sorted({_key(weight) for weight in (*fresh, *listed)}):
-            own = {
-                weight.name: Claim(_describe(weight, units), [p.box for p in weight.pieces])
-                for weight, units in fresh.items()
-                if _key(weight) == key
-            }
-            claims = groups.gather(key[0], own)
-            _check_agreement(key[0], claims)
-            for name in own:
-                holders = defaultdict(list)
-                for rank, theirs in enumerate(claims):
-                    for box in theirs[name].boxes:
-                        holders[box].append(rank)
-                self.holders[name] = holders
+        wires = {_key(weight): weight.wire for weight in (*fresh, *listed)}
+        for key in sorted(wires):  # so that ranks in several groups meet in the same order
+            ranks, own = key[0], {w.name: w for w in fresh if _key(w) == key}
+            claims = {name: _describe(weight, fresh[weight]) for name, weight in own.items()}
+            if not groups.all_same(ranks, repr(sorted(claims.items())), wires[key]):
+                _check_agreement(ranks, groups.gather(ranks, claims))
+            deduced = {name: holders.deduce(weight) for name, weight in own.items()}
+            asked = {n: [p.box for p in own[n].pieces] for n in own if deduced[n] is None}
+            replies = groups.gather(ranks, asked) if asked else []
+            for name, known in deduced.items():
+                self.holders[name] = known or holders.from_pieces(
+                    each[name] for each in replies if name in asked
+                )
         self.units |= fresh
         for key in sorted({_key(weight) for weight in fresh}):
             weights = sorted((w for w in self.units if _key(w) == key), key=lambda w: w.name)
@@ -106,10 +97,12 @@ class Roster:
         me = weight.ranks.index(groups.my_rank())
         return [unit for unit in self.units[weight] if unit.owner == me]
 
-    def run(self, inputs: Mapping[Weight, Inputs], job: Job) -> Note:
+    def run(self, inputs: Mapping[Weight, Inputs], job: Job, also_alone: bool = True) -> Note:
+        """Without `also_alone`, the weights that no other rank shares are left to the caller."""
         note, agree = Note.NONE, any(self.units.values())
-        for _, exchange in sorted(self.exchanges.items()):
-            note |= exchange.run(inputs, job, agree)
+        for (ranks, _), exchange in sorted(self.exchanges.items()):
+            if also_alone or len(ranks) > 1:
+                note |= exchange.run(inputs, job, agree)
         return note
 
 

@@ -1,16 +1,15 @@
 """What this rank sends and receives for one bucket, and where each part lies in the buffers."""
 
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardopt.distributed.boxes import Box
+from shardopt.distributed.holders import Holders
 from shardopt.distributed.plan import Unit
-
-# For one weight: each distinct piece, and the ranks that hold it, as indices into its ranks.
-Holders = Mapping[Box, Sequence[int]]
 
 
 def aligned(size: int, to: int = 8) -> int:
@@ -28,6 +27,10 @@ class Transfer(NamedTuple):
     channel: int
     piece: int  # of this rank's pieces of the weight; −1 on the owner's side
 
+    def within(self, pieces: Sequence[Tensor]) -> Tensor:
+        """Its part of a view of each of this rank's pieces."""
+        return self.box.of(pieces[self.piece], self.unit.weight.pieces[self.piece].box)
+
 
 class Parcel:
     """One side of one all-to-all: for each peer a header, and then its transfers."""
@@ -43,13 +46,25 @@ class Parcel:
             self.sizes[transfer.peer] += aligned(transfer.box.numel * itemsize)
 
     def bind(self, memory: Tensor) -> None:
-        self.buffer = memory[: sum(self.sizes)]
-        by_peer = self.buffer.split(self.sizes)
-        self.headers = [part[: self.header] for part in by_peer]
+        *starts, total = accumulate(self.sizes, initial=0)
+        self.buffer = memory[:total]
+        places = torch.tensor(starts)[:, None] + torch.arange(self.header)
+        self.header_places = places.flatten().to(memory.device)
         self.parts = [
-            (t, typed(by_peer[t.peer], offset, t.unit.weight.state_dtype, t.box))
+            typed(memory, starts[t.peer] + offset, t.unit.weight.state_dtype, t.box)
             for t, offset in zip(self.transfers, self.offsets, strict=True)
         ]
+
+    def headers(self) -> Tensor:
+        """A row for each peer."""
+        return self.buffer.index_select(0, self.header_places).view(len(self.sizes), -1)
+
+    def set_headers(self, values: Sequence[int]) -> None:
+        if len(set(values)) == 1:  # the usual case, without a copy from the host
+            self.buffer.index_fill_(0, self.header_places, values[0])
+            return
+        row = torch.tensor(values, dtype=torch.uint8, device=self.buffer.device)
+        self.buffer.index_copy_(0, self.header_places, row.repeat(len(self.sizes)))
 
 
 class Routes:
@@ -77,10 +92,9 @@ class Routes:
                 box, replicas = piece.overlap(unit.box), pieces[piece]
                 if box is None:
                     continue
-                # One replica sends: the owner if it can, and otherwise they take turns.
-                sender = (
-                    unit.owner if unit.owner in replicas else replicas[unit.owner % len(replicas)]
-                )
+                # One replica sends: the owner if it can, or else the one in its part of the mesh.
+                nearest = replicas[unit.owner * len(replicas) // ranks]
+                sender = unit.owner if unit.owner in replicas else nearest
                 inbound = range(channels)
                 if unit.owner != me:
                     if sender == me:

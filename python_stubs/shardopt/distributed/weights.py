@@ -60,6 +60,9 @@ class Weight:
     def __post_init__(self) -> None:
         self._local_shape = local_of(self.param).shape
         self.state_dtype = torch.promote_types(self.param.dtype, torch.float32)
+        self.is_rounded = self.param.dtype == torch.bfloat16
+        whole = Box.whole(self._local_shape)
+        self._is_one_piece = [(p.local, p.run) for p in self.pieces] == [(whole, None)]
 
     @property
     def saved_name(self) -> str | None:
@@ -83,6 +86,8 @@ class Weight:
                 f"{self.label} had the local shape {tuple(self._local_shape)} and now has "
                 f"{tuple(local.shape)}. Build the optimizer after changing the model."
             )
+        if self._is_one_piece:
+            return [local]
         views = []
         for piece in self.pieces:
             part = local

@@ -1,25 +1,28 @@
 """What the matrix optimizers share. Each adds its state and its fused op."""
 
 import math
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 from torch import nn
 from torch.distributed import ProcessGroup
 
 from shardopt.distributed import checkpoint, groups
-from shardopt.distributed.boxes import Box, Shape
+from shardopt.distributed.boxes import Shape
 from shardopt.distributed.checkpoint import Spread
-from shardopt.distributed.plan import Unit, preconditioning_flops
+from shardopt.distributed.plan import Unit
 from shardopt.distributed.roster import Roster
 from shardopt.distributed.weights import Weight, unpack
 from shardopt.optim._common import Group, Params, sort_by_name
+from shardopt.optim._cost import PASSES_PER_ENTRY, Cost
 from shardopt.optim._matching import Entry, Header
 from shardopt.optim._matrices import matrix_boxes, matrix_shape
 from shardopt.optim._options import check_options
+from shardopt.optim._replays import Replays
 from shardopt.optim._roles import Roles
 from shardopt.optim._sharded import Counts, ShardedOptimizer
-from shardopt.optim._state import COUNTS, Batch, Slot, WeightState
+from shardopt.optim._stacks import FAILED_REFRESHES, SKIPS
+from shardopt.optim._state import COUNTS, Slot, WeightState
 from shardopt.optim._step import Step
 
 # A factor with a longer side would take over 4 GiB, and hours to decompose.
@@ -31,6 +34,14 @@ STRUCTURAL = (
 )
 
 
+class Matrix(NamedTuple):
+    """What follows from a matrix's shape and options."""
+
+    slots: dict[str, Slot]
+    cost: Cost
+    state_bytes: int
+
+
 class MatrixOptimizer(ShardedOptimizer):
     algorithm: ClassVar[str]
     _structural = STRUCTURAL
@@ -39,9 +50,17 @@ class MatrixOptimizer(ShardedOptimizer):
         """The state of one matrix, in the order that the fused op takes it."""
         raise NotImplementedError
 
-    def _step_matrices(self, batch: Batch, options: Group) -> list[int]:
-        """Turns the gradients into updates, and returns the indices of those it skipped."""
+    def _numbers(self, options: Group) -> dict[str, float]:
+        """The options that the algorithm in ops/steps reads."""
         raise NotImplementedError
+
+    def _cost(self, shape: Shape, sides: Sequence[int], options: Group) -> Cost:
+        """The products of one matrix, with square factors of these sides."""
+        raise NotImplementedError
+
+    def _steady_from(self, options: Group) -> int:
+        """After this many steps, a matrix's step number no longer changes what is done to it."""
+        return 0
 
     def _block_size(self, options: Group) -> int | None:
         return None
@@ -52,6 +71,11 @@ class MatrixOptimizer(ShardedOptimizer):
     def __init__(
         self, params: Params, defaults: Group, model: nn.Module | None, group: ProcessGroup | None
     ) -> None:
+        check_options(defaults, self.algorithm)
+        # These suit a machine rather than a run, so they are in no group and no checkpoint.
+        self._precision, self._stagger = defaults.pop("precision"), defaults.pop("stagger", False)
+        self._step: Step | None = None
+        self._replays: Replays | None = None
         self._roles = Roles(params) if isinstance(params, nn.Module) else None
         listed, model = unpack(params, model)
         self._implied: dict[str, Group] = {}  # by name, the options that the module implies
@@ -63,12 +87,15 @@ class MatrixOptimizer(ShardedOptimizer):
         self._plan_first_groups()
 
     def _start_afresh(self, previous: Mapping[Weight, Weight]) -> None:
+        self._forget_step()
         self._roster = Roster(channels=1)
         self._planned: dict[Weight, dict[Unit, dict[str, Slot]]] = {}
         self._states: dict[Weight, WeightState] = {}
 
     def add_param_group(self, param_group: Group) -> None:
         check_options(self.defaults | param_group, self.algorithm)
+        for name in {"precision", "stagger"} & param_group.keys():
+            raise ValueError(f"{name} is the same for all groups; give it to the constructor")
         if self._built and self._is_being_rebuilt():
             self._add_unread(param_group)
             return
@@ -91,53 +118,77 @@ class MatrixOptimizer(ShardedOptimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         # A scheduler leaves a `step` here that is bound to this very object.
-        return {name: value for name, value in vars(self).items() if name != "step"}
+        return {name: value for name, value in vars(self).items() if name != "step"} | {
+            "_step": None
+        }
 
     def _options(self, weight: Weight) -> Group:
         group: Group = self.param_groups[self._group_of[weight]]
         implied = self._implied.get(weight.name)
         return group | implied if implied else group
 
-    def _plan_matrix(self, weight: Weight, box: Box) -> tuple[Unit, dict[str, Slot]]:
-        options = self._options(weight)
-        shape = matrix_shape(box, options)
+    def _plan_matrix(self, shape: Shape, itemsize: int, options: Group) -> Matrix:
         slots = self._slots(shape, options)
-        sides = [slot.shape[0] for slot in slots.values() if slot.square] or [min(shape)]
-        size = sum(math.prod(slot.shape) for slot in slots.values()) * weight.state_dtype.itemsize
-        if any(slot.square and slot.shape[0] > MAX_SIDE for slot in slots.values()):
+        size = sum(math.prod(slot.shape) for slot in slots.values()) * itemsize
+        factors = [slot for name, slot in slots.items() if name.startswith("factor_")]
+        sides = [slot.shape[0] for slot in factors if slot.square]
+        if any(side > MAX_SIDE for side in sides):
             limit = next(name for name in STRUCTURAL if name.startswith("max_") and name in options)
             raise ValueError(
                 f"would get a preconditioner of side {max(sides):,}, with {size / 2**30:,.0f} GiB "
                 f"of state; set {limit} to at most {MAX_SIDE}, or give it algorithm='adamw'"
             )
-        flops = preconditioning_flops(box, sides)
-        return Unit(weight, box, flops, size), {"counts": COUNTS, **slots}
+        cost = self._cost(shape, sides, options)
+        cost = cost._replace(step=cost.step + PASSES_PER_ENTRY * math.prod(shape))
+        return Matrix({"counts": COUNTS, **slots}, cost, size)
 
-    def _units_for(self, weight: Weight) -> list[Unit]:
-        options = self._options(weight)
+    def _cut(self, weight: Weight, options: Group) -> dict[Unit, Matrix]:
         try:
             boxes = matrix_boxes(weight.shape, options, self._block_size(options))
-            self._planned[weight] = dict(self._plan_matrix(weight, box) for box in boxes)
+            matrices = {
+                size: self._plan_matrix(
+                    matrix_shape(size, options), weight.state_dtype.itemsize, options
+                )
+                for size in dict.fromkeys(box.size for box in boxes)
+            }
         except ValueError as error:
             raise ValueError(f"{weight.label} {error}") from None
-        return list(self._planned[weight])
+        planned = ((box, matrices[box.size]) for box in boxes)
+        return {Unit(weight, box, m.cost.mean, m.state_bytes): m for box, m in planned}
+
+    def _units_for(self, weight: Weight) -> list[Unit]:
+        matrices = self._cut(weight, self._options(weight))
+        self._planned[weight] = {unit: matrix.slots for unit, matrix in matrices.items()}
+        return list(matrices)
 
     def _make_state(self, weight: Weight) -> None:
+        self._forget_step()
         state = WeightState(weight, self._planned.pop(weight), self._roster.owned(weight))
         self._states[weight] = state
         tensors = state.by_name().items()
         self._show_state(weight, {name: own[0] if len(own) == 1 else own for name, own in tensors})
 
     def _update(self) -> None:
-        step = Step(self)
-        self._roster.run({weight: [grads] for weight, grads in step.grads.items()}, step)
+        if self._step is None:
+            self._step = Step(self)
+            device = self._step.batched_device
+            if device and not (self._replays and self._replays.count.device == device):
+                self._replays = Replays(device)
+        self._step.run(self._replays if self._step.batched_device else None)
+
+    def _forget_step(self) -> None:
+        """Comes before any change to the state that a step did not make."""
+        self._step = None
+        if self._replays:
+            self._replays.catch_up()
+            self._replays.retire_graphs()
 
     def _counts(self, weight: Weight) -> Counts:
         state = self._states[weight]
         counts = [own["counts"].tolist() for own in state.matrices.values()]
         return Counts(
-            sum(own[1] for own in counts) + int(state.skipped_entries),
-            sum(own[2] for own in counts),
+            sum(own[SKIPS] for own in counts) + int(state.skipped_entries),
+            sum(own[FAILED_REFRESHES] for own in counts),
             sum(tensor.nbytes for own in state.by_name().values() for tensor in own),
         )
 
@@ -152,6 +203,8 @@ class MatrixOptimizer(ShardedOptimizer):
         return self._states[weight].spreads(self._roster.holders[weight.name])
 
     def _saved(self) -> dict[Weight, tuple[Header, dict[str, Spread]]]:
+        if self._replays:
+            self._replays.catch_up()
         own = {weight: (s.step, int(s.skipped_entries)) for weight, s in self._states.items()}
         saved = {}
         for weight, replies in self._roster.gather(own).items():
@@ -167,6 +220,7 @@ class MatrixOptimizer(ShardedOptimizer):
         return saved
 
     def _load_entries(self, entries: Mapping[Weight, tuple[Header, Entry]]) -> None:
+        self._forget_step()
         for weight, (header, entry) in entries.items():
             state = self._states[weight]
             for name, spread in self._expected(weight, header).items():

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shardopt.distributed.boxes import Box
 from shardopt.distributed.exchange import Inputs, Note
 from shardopt.distributed.plan import Unit
+from shardopt.distributed.routes import Transfer
 from shardopt.distributed.weights import Weight
 from shardopt.optim._common import group_options, seed_for, warn_skipped
 
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 class Call:
     """The weights travel with the gradients, so that the user may change them between steps."""
+
+    needs_notes = True
 
     def __init__(
         self, optimizer: "Distributed", method: Callable[[Optimizer], Any], with_gradients: bool
@@ -77,5 +79,6 @@ class Call:
             grad.copy_(param)
         return note
 
-    def deliver(self, weight: Weight, piece: int, box: Box, result: Tensor) -> None:
-        box.of(self.values[weight][piece], weight.pieces[piece].box).copy_(result)
+    def deliver(self, results: Sequence[tuple[Transfer, Tensor]]) -> None:
+        for transfer, result in results:
+            transfer.within(self.values[transfer.unit.weight]).copy_(result)

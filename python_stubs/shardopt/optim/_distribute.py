@@ -12,7 +12,7 @@ from shardopt._torch_private import clear_state_dict_hooks, tree_leaves
 from shardopt.distributed import checkpoint
 from shardopt.distributed.boxes import Box
 from shardopt.distributed.checkpoint import Spread
-from shardopt.distributed.plan import Unit, preconditioning_flops
+from shardopt.distributed.plan import Unit
 from shardopt.distributed.roster import Roster
 from shardopt.distributed.weights import Weight, unpack
 from shardopt.optim._call import Call
@@ -34,7 +34,7 @@ SPARE_BYTES = 4096
 def _whole_unit(weight: Weight) -> Unit:
     box = Box.whole(weight.shape)
     sides = [side for side in weight.shape if side <= ASSUMED_MAX_SIDE and len(weight.shape) > 1]
-    flops = box.numel + preconditioning_flops(box, sides)
+    flops = box.numel + sum(side * (box.numel + side**2 / 4) for side in sides)
     return Unit(weight, box, flops, 2 * box.numel + 2 * sum(side**2 for side in sides))
 
 

@@ -3,6 +3,7 @@
 from shardopt.distributed.boxes import Shape
 from shardopt.optim._base import MatrixOptimizer
 from shardopt.optim._common import Group
+from shardopt.optim._cost import TYPICAL_INTERVAL
 from shardopt.optim._state import Slot
 
 
@@ -19,8 +20,16 @@ def factor_slots(shape: Shape, options: Group, derived: str) -> dict[str, Slot]:
     }
 
 
-def factor_beta(options: Group) -> float:
-    return float(options["betas"][1] if options["shampoo_beta"] < 0 else options["shampoo_beta"])
+def factor_numbers(options: Group, *others: str) -> dict[str, float]:
+    beta1, beta2 = options["betas"]
+    shampoo_beta = beta2 if options["shampoo_beta"] < 0 else options["shampoo_beta"]
+    numbers = {"beta1": beta1, "beta2": beta2, "shampoo_beta": shampoo_beta}
+    return numbers | {name: options[name] for name in ("eps", *others)}
+
+
+def planned_interval(options: Group) -> float:
+    frequency = options["precondition_frequency"]
+    return TYPICAL_INTERVAL if callable(frequency) else float(frequency)
 
 
 class FactoredOptimizer(MatrixOptimizer):

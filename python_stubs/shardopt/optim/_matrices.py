@@ -1,11 +1,15 @@
 """Cuts a weight into matrices, from its global shape and its options alone."""
 
+import functools
 import math
 from itertools import accumulate, pairwise
 
 from shardopt.distributed import boxes
 from shardopt.distributed.boxes import Box, Shape
 from shardopt.optim._common import Group
+
+
+_grid = functools.lru_cache(maxsize=64)(boxes.grid)  # the layers of a stack share their boxes
 
 
 def _blocks(span: range, limit: int) -> list[range]:
@@ -25,9 +29,9 @@ def _split_spans(shape: Shape, split: tuple[int, list[int]]) -> tuple[int, list[
     return dim, [range(a, b) for a, b in pairwise(accumulate(sizes, initial=0))]
 
 
-def matrix_shape(box: Box, options: Group) -> Shape:
-    """The shape in which the algorithm sees a box."""
-    shape = box.size[options["batch_dims"] :]
+def matrix_shape(size: Shape, options: Group) -> Shape:
+    """The shape in which the algorithm sees a box of this size."""
+    shape = size[options["batch_dims"] :]
     if len(shape) > 2 and options.get("merge_dims", True):
         return shape[0], math.prod(shape[1:])
     return shape
@@ -50,4 +54,4 @@ def matrix_boxes(shape: Shape, options: Group, block_size: int | None) -> list[B
             limit = max(1, limit // math.prod(shape[dim + 1 :]))
         if limit:
             spans[dim] = [block for span in spans[dim] for block in _blocks(span, limit)]
-    return boxes.grid(spans)
+    return _grid(tuple(map(tuple, spans)))

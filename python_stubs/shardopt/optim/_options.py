@@ -34,6 +34,8 @@ RULES: dict[str, Rule] = {
     "weight_decay": _NON_NEGATIVE,
     "betas": (lambda x: len(x) == 2 and all(map(_DECAY[0], x)), "two numbers in [0, 1)"),
     "eps": _POSITIVE,
+    "precision": _one_of("fp32", "tf32", "bf16"),
+    "stagger": _one_of(False, True),
     "batch_dims": _count(0),
     "split": _optional((lambda x: len(x) == 2 and len(x[1]) > 0, "(dim, sizes)")),
     "shampoo_beta": (lambda x: x == -1 or 0 <= x < 1, "in [0, 1), or -1 for betas[1]"),

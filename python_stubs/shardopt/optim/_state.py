@@ -9,8 +9,8 @@ from torch import Tensor
 
 from shardopt.distributed.boxes import Box, Shape
 from shardopt.distributed.checkpoint import Spread
+from shardopt.distributed.holders import Holders
 from shardopt.distributed.plan import Unit
-from shardopt.distributed.routes import Holders
 from shardopt.distributed.weights import Weight
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -22,28 +22,19 @@ class Slot(NamedTuple):
     shape: Shape
     fill: float = 0
     square: bool = False
+    integer: bool = False
 
     def dtype(self, weight: Weight) -> torch.dtype:
-        return torch.int64 if self is COUNTS else weight.state_dtype
+        return torch.int64 if self.integer else weight.state_dtype
 
     def make(self, weight: Weight) -> Tensor:
-        device = "cpu" if self is COUNTS else weight.param.device
-        tensor = torch.zeros(self.shape, dtype=self.dtype(weight), device=device)
+        tensor = torch.zeros(self.shape, dtype=self.dtype(weight), device=weight.param.device)
         (tensor.diagonal() if self.square else tensor).fill_(self.fill)
         return tensor
 
 
-# Steps taken, steps skipped and failed refreshes, which the fused steps count on the host.
-COUNTS = Slot((3,))
-
-
-class Batch(NamedTuple):
-    """The matrices of one call of a fused step."""
-
-    grads: list[Tensor]
-    states: list[Tensor]
-    refreshes: list[bool]
-    seeds: list[int]
+# Steps taken, steps skipped and failed refreshes. The fused step counts them on the device.
+COUNTS = Slot((3,), integer=True)
 
 
 class WeightState:

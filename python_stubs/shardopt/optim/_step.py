@@ -1,83 +1,221 @@
-"""One step of a matrix optimizer, as the exchange's job."""
+"""A matrix optimizer's steps: the exchange's job, and without it what no other rank shares."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from shardopt.distributed import devices
 from shardopt.distributed.boxes import Box
 from shardopt.distributed.exchange import Note
 from shardopt.distributed.plan import Unit
+from shardopt.distributed.routes import Transfer
 from shardopt.distributed.weights import Weight
-from shardopt.optim._common import Group, seed_for, warn_skipped
-from shardopt.optim._matrices import matrix_shape
-from shardopt.optim._state import Batch
+from shardopt.optim import _schedule
+from shardopt.optim._common import seed_for
+from shardopt.optim._replays import Replays
+from shardopt.optim._stacks import Stacks
 
 if TYPE_CHECKING:
     from shardopt.optim._base import MatrixOptimizer
 
-STEPS = torch.ops.shardopt_local
+OPS = torch.ops.shardopt_local
+NO_REFRESH = -1
+# A GPU is asked at least this often whether it has skipped a matrix.
+STEPS_BETWEEN_LOOKS = 100
+
+# What one call of a fused op has in common: the parameter group, the device and the state's dtype.
+Kind = tuple[int, torch.device, torch.dtype]
+
+
+def _cannot_capture(cause: str) -> RuntimeError:
+    return RuntimeError(f"cannot capture this optimizer in a CUDA graph: {cause}")
 
 
 class Step:
+    """Lasts until the optimizer's weights change, or it loads a checkpoint."""
+
+    needs_notes = False
+
     def __init__(self, optimizer: "MatrixOptimizer") -> None:
-        self.optimizer = optimizer
-        self.states = optimizer._states
-        self.options = {weight: optimizer._options(weight) for weight in self.states}
+        self.optimizer, self.roster, self.states = (
+            optimizer,
+            optimizer._roster,
+            dict(optimizer._states),
+        )
+        self.devices = {weight.param.device for weight in self.states}
+        if any(map(devices.is_capturing, self.devices)):
+            raise _cannot_capture("it has not stepped yet; warm it up first")
+        self.kinds = {
+            w: (optimizer._group_of[w], w.param.device, w.state_dtype) for w in self.states
+        }
+        self.alone = [w for w in self.states if len(w.ranks) == 1 and w.pieces]
+        self.stacks_alone = self._stacks([u for w in self.alone for u in self.roster.units[w]])
+        self.stacks_of: dict[Unit, list[tuple[Kind, Stacks]]] = {}  # those of the unit's bucket
+        for exchange in self.roster.exchanges.values():
+            for routes in exchange.buckets if exchange.group else ():
+                self.stacks_of |= dict.fromkeys(routes.owned, self._stacks(routes.owned))
+        self.batched_device = next(filter(devices.is_batched, self.devices), None)
+        self.eager_steps = 0
+
+    def _stacks(self, units: Sequence[Unit]) -> list[tuple[Kind, Stacks]]:
+        by_kind: dict[Kind, dict[Unit, dict[str, Tensor]]] = defaultdict(dict)
+        for unit in units:
+            by_kind[self.kinds[unit.weight]][unit] = self.states[unit.weight].matrices[unit]
+        groups = self.optimizer.param_groups
+        return [
+            (kind, Stacks(states, self.optimizer._steady_from(groups[kind[0]])))
+            for kind, states in by_kind.items()
+        ]
+
+    def run(self, replays: Replays | None) -> None:
         self.values = {weight: weight.values() for weight in self.states}
         self.grads = {weight: weight.gradients() for weight in self.states}
-        self.rates = [float(group["lr"]) for group in optimizer.param_groups]
-        self.refreshed: set[Weight] = set()
+        self.due: set[Weight] = set()
+        self.capture = None
+        if replays and devices.is_capturing(replays.count.device):
+            self._begin_capture(replays)
+        elif replays:
+            replays.catch_up()
+        try:
+            self.roster.run({w: [grads] for w, grads in self.grads.items()}, self, also_alone=False)
+            self._run_alone()
+        finally:
+            self.grads = {}  # or they would outlive zero_grad
+        if replays and not self.capture:
+            self.eager_steps += 1
+            replays.after_eager_step(self._steps_before_refresh())
+
+    def _begin_capture(self, replays: Replays) -> None:
+        causes = {
+            "with stagger=True every step refreshes": self.optimizer._stagger,
+            "its parameters are on several devices": len(self.devices) > 1,
+            "a parameter has no gradient here": None in self.grads.values(),
+            "its preconditioners have not started; warm it up until they have": any(
+                state.step < self.optimizer._steady_from(self.optimizer._options(weight))
+                for weight, state in self.states.items()
+                if state.slots
+            ),
+        }
+        if cause := next((text for text, holds in causes.items() if holds), None):
+            raise _cannot_capture(cause)
+        replays.capture(self.states.values())
+        self.capture = replays
+
+    def _interval(self, group: int, step: int) -> float:
+        return self.optimizer._refresh_interval(step, self.optimizer.param_groups[group])
+
+    def _steps_before_refresh(self) -> int:
+        matrices = ((self.kinds[w][0], s) for w, s in self.states.items() if s.slots)
+        clocks = {(group, state.step, state.since_refresh) for group, state in matrices}
+        return _schedule.steps_before_refresh(
+            (self._interval(group, step + 1), since) for group, step, since in clocks
+        )
+
+    def _advance(self, active: Sequence[Weight]) -> None:
+        intervals: dict[tuple[int, int], float] = {}
+        stagger = self.optimizer._stagger
+        for weight in active:
+            state = self.states[weight]
+            state.step += 1
+            if not state.slots:
+                continue
+            if (key := (self.kinds[weight][0], state.step)) not in intervals:
+                intervals[key] = self._interval(*key)
+            state.since_refresh += 1
+            staggered = state.step + _schedule.phase_of(state.stream) if stagger else None
+            if _schedule.is_due(intervals[key], state.since_refresh, staggered):
+                state.since_refresh = 0
+                self.due.add(weight)
 
     def begin(self, active: Sequence[Weight]) -> None:
+        if not self.capture:
+            self._advance(active)
+        torch.autograd.graph.increment_version([weight.param for weight in active])
+        by_kind = defaultdict(list)
         for weight in active:
-            state, options = self.states[weight], self.options[weight]
-            state.step += 1
-            torch.autograd.graph.increment_version(weight.param)
-            if not state.slots:
-                self._adamw(weight, options)
-                continue
-            state.since_refresh += 1
-            if state.since_refresh >= self.optimizer._refresh_interval(state.step, options):
-                state.since_refresh = 0
-                self.refreshed.add(weight)
+            if self.states[weight].moments:
+                by_kind[self.kinds[weight]].append(weight)
+        for kind, weights in by_kind.items():
+            self._adamw(kind, weights)
 
-    def _adamw(self, weight: Weight, options: Group) -> None:
-        state, grads = self.states[weight], self.grads[weight]
-        for index, moments in enumerate(state.moments):
-            grad = torch.zeros_like(moments["exp_avg"]) if grads is None else grads[index]
-            numbers = state.step, *options["betas"], options["eps"]
-            update = STEPS.adam_step_(*moments.values(), state.skipped_entries, grad, *numbers)
-            self.deliver(weight, index, weight.pieces[index].box, update)
+    def _descent(self, kind: Kind, boxes: Sequence[tuple[Weight, Box]]) -> tuple[Any, ...]:
+        """The last arguments of each op that changes weights."""
+        group = self.optimizer.param_groups[kind[0]]
+        lr, steps = group["lr"], [self.states[weight].step for weight, _ in boxes]
+        stays = isinstance(lr, Tensor) and lr.device == kind[1] and devices.is_batched(lr.device)
+        places = []
+        for weight, box in boxes:
+            if weight.is_rounded:
+                seed = seed_for(group["seed"], self.states[weight].stream)
+                places += [seed, *box.first_and_strides(weight.shape)]
+        if self.capture:
+            steps = [step - self.capture.known for step in steps]
+        rate = (0.0, lr) if stays else (float(lr), None)
+        return *rate, group["weight_decay"], steps, places, self.capture and self.capture.count
+
+    def _adamw(self, kind: Kind, weights: Sequence[Weight]) -> None:
+        values, grads, states, boxes = [], [], [], []
+        for weight in weights:
+            state = self.states[weight]
+            values += self.values[weight]
+            grads += self.grads[weight] or map(torch.zeros_like, self.values[weight])
+            for piece, moments in zip(weight.pieces, state.moments, strict=True):
+                states += (*moments.values(), state.skipped_entries)
+                boxes.append((weight, piece.box))
+        group = self.optimizer.param_groups[kind[0]]
+        numbers = *group["betas"], group["eps"], *self._descent(kind, boxes)
+        OPS.adamw_(values, grads, states, *numbers)
+
+    def _step_stacks(
+        self,
+        kind: Kind,
+        stacks: Stacks,
+        grads: Sequence[Tensor | None],
+        outs: Sequence[Tensor],
+        descent: tuple[Any, ...] = (),
+    ) -> None:
+        optimizer, group = self.optimizer, self.optimizer.param_groups[kind[0]]
+        seeds = [self._refresh_seed(unit, group["seed"]) for unit in stacks.units if self.due]
+        starting = stacks.is_starting(grads)
+        algorithm = optimizer.algorithm, optimizer._numbers(group), optimizer._precision
+        state = stacks.tensors, stacks.counts
+        OPS.step_matrices_(
+            *algorithm, stacks.batched, starting, grads, outs, *state, seeds, *descent
+        )
+        is_time = (self.eager_steps + 1) % STEPS_BETWEEN_LOOKS == 0 and not self.capture
+        if not stacks.batched or starting or self.due or is_time:
+            stacks.look()
+
+    def _refresh_seed(self, unit: Unit, seed: int) -> int:
+        if unit.weight not in self.due:
+            return NO_REFRESH
+        state = self.states[unit.weight]
+        return seed_for(seed, state.stream, state.step, unit.box.start)
+
+    def _run_alone(self) -> None:
+        """Straight from the gradients to the weights, through no buffer."""
+        self.begin([weight for weight in self.alone if self.grads[weight] is not None])
+        for kind, stacks in self.stacks_alone:
+            boxes = [(unit.weight, unit.box) for unit in stacks.units]
+            grads = [box.of(views[0]) if (views := self.grads[w]) else None for w, box in boxes]
+            outs = [box.of(self.values[weight][0]) for weight, box in boxes]
+            self._step_stacks(kind, stacks, grads, outs, self._descent(kind, boxes))
 
     def work(self, units: Mapping[Unit, Sequence[Tensor]]) -> Note:
-        by_group = defaultdict(list)
-        for unit in units:
-            by_group[self.optimizer._group_of[unit.weight]].append(unit)
-        for group, members in by_group.items():
-            batch = Batch([], [], [], [])
-            for unit in members:
-                state, options = self.states[unit.weight], self.options[unit.weight]
-                batch.grads.append(units[unit][0].view(matrix_shape(unit.box, options)))
-                batch.states.extend(state.matrices[unit].values())
-                batch.refreshes.append(unit.weight in self.refreshed)
-                batch.seeds.append(
-                    seed_for(options["seed"], state.stream, state.step, unit.box.start)
-                )
-            for index in self.optimizer._step_matrices(batch, self.optimizer.param_groups[group]):
-                warn_skipped(members[index].weight)
+        for kind, stacks in self.stacks_of[next(iter(units))] if units else ():
+            grads = [units[unit][0] if unit in units else None for unit in stacks.units]
+            outs = [stacks.counts if grad is None else grad for grad in grads]  # unused if None
+            self._step_stacks(kind, stacks, grads, outs)
         return Note.NONE
 
-    def deliver(self, weight: Weight, piece: int, box: Box, result: Tensor) -> None:
-        state, options = self.states[weight], self.options[weight]
-        STEPS.apply_update_(
-            box.of(self.values[weight][piece], weight.pieces[piece].box),
-            result,
-            self.rates[self.optimizer._group_of[weight]],
-            options["weight_decay"],
-            seed_for(options["seed"], state.stream, state.step),
-            box.start,
-            weight.shape,
-        )
+    def deliver(self, results: Sequence[tuple[Transfer, Tensor]]) -> None:
+        by_kind = defaultdict(list)
+        for transfer, update in results:
+            by_kind[self.kinds[transfer.unit.weight]].append((transfer, update))
+        for kind, own in by_kind.items():
+            values = [transfer.within(self.values[transfer.unit.weight]) for transfer, _ in own]
+            descent = self._descent(kind, [(t.unit.weight, t.box) for t, _ in own])
+            OPS.descend_(values, [update for _, update in own], *descent)

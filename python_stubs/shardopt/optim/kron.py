@@ -1,5 +1,5 @@
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
@@ -7,8 +7,8 @@ from torch.distributed import ProcessGroup
 from shardopt.distributed.boxes import Shape
 from shardopt.optim._base import MatrixOptimizer
 from shardopt.optim._common import Group, Params, options_from
-from shardopt.optim._state import Batch, Slot
-from shardopt.optim._step import STEPS
+from shardopt.optim._cost import TYPICAL_INTERVAL, Cost
+from shardopt.optim._state import Slot
 
 
 def _annealed_probability(step: int) -> float:
@@ -54,6 +54,8 @@ class Kron(MatrixOptimizer):
         betas: tuple[float, float] = (0.9, 0.95),
         eps: float = 1e-8,
         seed: int = 0,
+        precision: str = "fp32",
+        stagger: bool = False,
         model: nn.Module | None = None,
         group: ProcessGroup | None = None,
     ) -> None:
@@ -76,8 +78,14 @@ class Kron(MatrixOptimizer):
         chance = float(probability(step) if callable(probability) else probability)
         return 1 / chance if chance > 0 else math.inf
 
-    def _step_matrices(self, batch: Batch, options: Group) -> list[int]:
-        skipped: list[int] = STEPS.kron_step_(
-            *batch, options["b1"], options["precond_lr"], options["momentum_into_precond_update"]
-        )
-        return skipped
+    def _cost(self, shape: Shape, sides: Sequence[int], options: Group) -> Cost:
+        entries = math.prod(shape)
+        chance = options["preconditioner_update_probability"]
+        interval = TYPICAL_INTERVAL if chance is None or callable(chance) else 1 / chance
+        refresh = sum(4 * side * entries + side**3 / 3 for side in sides)
+        return Cost(2 * entries * sum(sides), refresh, interval)
+
+    def _numbers(self, options: Group) -> dict[str, float]:
+        return {
+            name: options[name] for name in ("b1", "precond_lr", "momentum_into_precond_update")
+        }

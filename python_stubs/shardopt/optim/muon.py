@@ -1,4 +1,5 @@
 import math
+from collections.abc import Sequence
 
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
@@ -6,14 +7,8 @@ from torch.distributed import ProcessGroup
 from shardopt.distributed.boxes import Shape
 from shardopt.optim._base import MatrixOptimizer
 from shardopt.optim._common import Group, Params, options_from
-from shardopt.optim._state import Batch, Slot
-from shardopt.optim._step import STEPS
-
-
-def _scale(rows: int, cols: int, adjust_lr_fn: str | None) -> float:
-    if adjust_lr_fn == "match_rms_adamw":  # Liu et al. 2025, arXiv:2502.16982
-        return 0.2 * math.sqrt(max(rows, cols))
-    return math.sqrt(max(1, rows / cols))
+from shardopt.optim._cost import Cost
+from shardopt.optim._state import Slot
 
 
 class Muon(MatrixOptimizer):
@@ -37,6 +32,7 @@ class Muon(MatrixOptimizer):
         betas: tuple[float, float] = (0.9, 0.95),
         eps: float = 1e-8,
         seed: int = 0,
+        precision: str = "fp32",
         model: nn.Module | None = None,
         group: ProcessGroup | None = None,
     ) -> None:
@@ -45,13 +41,12 @@ class Muon(MatrixOptimizer):
     def _slots(self, shape: Shape, options: Group) -> dict[str, Slot]:
         return {"momentum_buffer": Slot(shape)}
 
-    def _step_matrices(self, batch: Batch, options: Group) -> list[int]:
-        skipped: list[int] = STEPS.muon_step_(
-            batch.grads,
-            batch.states,
-            [_scale(grad.shape[0], grad.shape[1], options["adjust_lr_fn"]) for grad in batch.grads],
-            options["momentum"],
-            options["nesterov"],
-            options["ns_steps"],
-        )
-        return skipped
+    def _cost(self, shape: Shape, sides: Sequence[int], options: Group) -> Cost:
+        """As ops/newton_schulz.cpp runs it: on the Gram matrix, unless it is near square."""
+        short, steps = min(shape), options["ns_steps"]
+        runs = math.ceil(steps / 3) if 4 * max(shape) >= 5 * short else steps
+        return Cost(3 * runs * short * math.prod(shape) + (4 * steps - 3 * runs) * short**3)
+
+    def _numbers(self, options: Group) -> dict[str, float]:
+        numbers = {name: options[name] for name in ("momentum", "nesterov", "ns_steps")}
+        return numbers | {"match_rms_adamw": options["adjust_lr_fn"] == "match_rms_adamw"}

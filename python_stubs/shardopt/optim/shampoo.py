@@ -1,13 +1,19 @@
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from shardopt.distributed.boxes import Shape
 from shardopt.optim._common import Group, Params, options_from
-from shardopt.optim._factored import FactoredOptimizer, factor_beta, factor_slots
-from shardopt.optim._state import Batch, Slot
-from shardopt.optim._step import STEPS
+from shardopt.optim._cost import EIGH_PER_CUBE, Cost
+from shardopt.optim._factored import (
+    FactoredOptimizer,
+    factor_numbers,
+    factor_slots,
+    planned_interval,
+)
+from shardopt.optim._state import Slot
 
 
 class Shampoo(FactoredOptimizer):
@@ -37,6 +43,8 @@ class Shampoo(FactoredOptimizer):
         grafting: str | None = "adam",
         start_preconditioning_step: int | None = None,
         seed: int = 0,
+        precision: str = "fp32",
+        stagger: bool = False,
         model: nn.Module | None = None,
         group: ProcessGroup | None = None,
     ) -> None:
@@ -49,15 +57,13 @@ class Shampoo(FactoredOptimizer):
         }
         return moments | factor_slots(shape, options, "root")
 
-    def _step_matrices(self, batch: Batch, options: Group) -> list[int]:
-        skipped: list[int] = STEPS.shampoo_step_(
-            batch.grads,
-            batch.states,
-            batch.refreshes,
-            *options["betas"],
-            factor_beta(options),
-            options["eps"],
-            options["matrix_eps"],
-            options["start_preconditioning_step"] or int(self._refresh_interval(1, options)),
-        )
-        return skipped
+    def _steady_from(self, options: Group) -> int:
+        return options["start_preconditioning_step"] or int(self._refresh_interval(1, options))
+
+    def _cost(self, shape: Shape, sides: Sequence[int], options: Group) -> Cost:
+        entries = math.prod(shape)
+        refresh = sum((1 + EIGH_PER_CUBE) * side**3 for side in sides)
+        return Cost(3 * entries * sum(sides), refresh, planned_interval(options))
+
+    def _numbers(self, options: Group) -> dict[str, float]:
+        return factor_numbers(options, "matrix_eps") | {"steady_from": self._steady_from(options)}

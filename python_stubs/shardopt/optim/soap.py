@@ -1,13 +1,19 @@
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from shardopt.distributed.boxes import Shape
 from shardopt.optim._common import Group, Params, options_from
-from shardopt.optim._factored import FactoredOptimizer, factor_beta, factor_slots
-from shardopt.optim._state import Batch, Slot
-from shardopt.optim._step import STEPS
+from shardopt.optim._cost import QR_PER_CUBE, Cost
+from shardopt.optim._factored import (
+    FactoredOptimizer,
+    factor_numbers,
+    factor_slots,
+    planned_interval,
+)
+from shardopt.optim._state import Slot
 
 
 class SOAP(FactoredOptimizer):
@@ -36,6 +42,8 @@ class SOAP(FactoredOptimizer):
         normalize_grads: bool = False,
         correct_bias: bool = True,
         seed: int = 0,
+        precision: str = "fp32",
+        stagger: bool = False,
         model: nn.Module | None = None,
         group: ProcessGroup | None = None,
     ) -> None:
@@ -48,15 +56,14 @@ class SOAP(FactoredOptimizer):
     def _refresh_interval(self, step: int, options: Group) -> float:
         return 1 if step == 1 else super()._refresh_interval(step, options)
 
-    def _step_matrices(self, batch: Batch, options: Group) -> list[int]:
-        skipped: list[int] = STEPS.soap_step_(
-            batch.grads,
-            batch.states,
-            batch.refreshes,
-            *options["betas"],
-            factor_beta(options),
-            options["eps"],
-            options["correct_bias"],
-            options["normalize_grads"],
-        )
-        return skipped
+    def _steady_from(self, options: Group) -> int:
+        return 1
+
+    def _cost(self, shape: Shape, sides: Sequence[int], options: Group) -> Cost:
+        entries = math.prod(shape)
+        # For each side, half a product for its factor and two for the rotations.
+        refresh = sum((2 + QR_PER_CUBE) * side**3 + 4 * side * entries for side in sides)
+        return Cost(5 * entries * sum(sides), refresh, planned_interval(options))
+
+    def _numbers(self, options: Group) -> dict[str, float]:
+        return factor_numbers(options, "correct_bias", "normalize_grads")

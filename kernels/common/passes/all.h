@@ -1,0 +1,49 @@
+// Every elementwise pass that a back end runs. On a CPU they are built without contraction into
+// fused multiply-adds, so that an entry's value does not depend on whether it falls in a vector or
+// a loop's tail, and hence not on the sharding.
+#pragma once
+
+#include <array>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "kernels/common/passes/descent.h"
+#include "kernels/common/tiles.h"
+
+namespace shardopt::kernels {
+
+template <class... Passes>
+using JobOf = std::variant<Job<Passes>...>;
+
+using AnyJob =
+    JobOf<CopyPass<float, float>, CopyPass<double, double>, CopyPass<Bf16, float>, ShiftPass<float>,
+          ShiftPass<double>, AdamPass<float>, AdamPass<double>, MomentumPass<float>,
+          MomentumPass<double>, CountPass, ScalePass<float>, ScalePass<double>,
+          DescentPass<float, float>, DescentPass<double, double>, DescentPass<Bf16, float>,
+          AdamWPass<float, float, float>, AdamWPass<double, double, double>,
+          AdamWPass<Bf16, Bf16, float>, AdamWPass<Bf16, float, float>>;
+
+// Backend::squared_norms sums this many entries at a time, whatever the device or thread count.
+constexpr int64_t kNormChunk = int64_t{1} << 15;
+
+// Calls `launch` with tables that cover the jobs: one for each kind of pass, unless it overflows.
+template <class Launch>
+void for_each_table(std::span<const AnyJob> jobs, const Launch& launch) {
+  std::array<bool, std::variant_size_v<AnyJob>> done{};
+  for (const AnyJob& first : jobs) {
+    if (std::exchange(done.at(first.index()), true)) continue;
+    std::visit(
+        [&]<class Pass>(const Job<Pass>&) {
+          std::vector<Job<Pass>> alike;
+          for (const AnyJob& any : jobs) {
+            const auto* job = std::get_if<Job<Pass>>(&any);
+            if (job != nullptr && job->tiles(kBlockEntries) > 0) alike.push_back(*job);
+          }
+          for_each_table<Pass>(alike, launch);
+        },
+        first);
+  }
+}
+
+}  // namespace shardopt::kernels

@@ -1,0 +1,101 @@
+// The passes that change weights. A NaN in an update means "leave this weight alone": that is how a
+// skipped step travels from a matrix's owner to its shards.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#include "kernels/common/passes/moments.h"
+
+namespace shardopt::kernels {
+
+// The `index`-th number of SplitMix64 (Steele, Lea and Flood 2014): any one costs the same.
+SHARDOPT_ELEMENTWISE uint64_t random_bits(uint64_t seed, uint64_t index) {
+  uint64_t bits = seed + ((index + 1) * 0x9e3779b97f4a7c15U);
+  bits = (bits ^ (bits >> 30U)) * 0xbf58476d1ce4e5b9U;
+  bits = (bits ^ (bits >> 27U)) * 0x94d049bb133111ebU;
+  return bits ^ (bits >> 31U);
+}
+
+// Up or down, with the odds that make the mean exact.
+SHARDOPT_ELEMENTWISE uint16_t round_to_bf16(float value, uint64_t random) {
+  uint32_t bits = 0;
+  memcpy(&bits, &value, sizeof bits);
+  if (std::isnan(value)) bits = 0x7fc00000U;  // a GPU's NaN is all ones, and would carry to −0
+  return (bits + static_cast<uint32_t>(random >> 48U)) >> 16U;
+}
+
+// The numbers of a step that a CUDA graph must not hold fixed. Each pointer may be null.
+struct Pace {
+  double lr;
+  const double* device_lr;  // stands for `lr`
+  double decay;
+  int64_t host_step;
+  const int64_t* elapsed;  // is added to `host_step`
+
+  [[nodiscard]] SHARDOPT_ELEMENTWISE int64_t step() const {
+    return host_step + (elapsed == nullptr ? 0 : *elapsed);
+  }
+};
+
+// weight ← (1 − lr · decay) · weight − lr · update. The rounding of a bf16 weight depends on the
+// seed, the step and the entry's place in the whole parameter, and so not on the sharding.
+template <class W, class T>
+struct Descent {
+  Rows<W> weight;
+  Pace pace;
+  uint64_t seed;
+  int64_t first_place, place_stride;
+
+  [[nodiscard]] SHARDOPT_ELEMENTWISE auto line(int64_t row) const {
+    const double lr = pace.device_lr == nullptr ? pace.lr : *pace.device_lr;
+    return [weight = weight[row], keep = T(1 - (lr * pace.decay)), rate = T(lr),
+            stream = random_bits(seed, pace.step()),
+            place = first_place + (row * place_stride)](int64_t i, T update) {
+      const T before = widened(weight[i]);
+      const T after = std::isnan(update) ? before : (keep * before) - (rate * update);
+      if constexpr (std::is_same_v<W, Bf16>) {
+        weight[i].bits = round_to_bf16(after, random_bits(stream, place + i));
+      } else {
+        weight[i] = after;
+      }
+    };
+  }
+};
+
+// Descends along update · *scale. A null `scale` is 1.
+template <class W, class T>
+struct DescentPass {
+  Descent<W, T> descent;
+  Rows<const T> update;
+  const T* scale;
+
+  [[nodiscard]] SHARDOPT_ELEMENTWISE auto line(int64_t row) const {
+    return
+        [descend = descent.line(row), update = update[row],
+         factor = scale == nullptr ? T{1} : *scale](int64_t i) { descend(i, update[i] * factor); };
+  }
+};
+
+// All of AdamW: the moments, the decay, the update and the rounding.
+template <class W, class G, class T>
+struct AdamWPass {
+  Descent<W, T> descent;
+  Rows<const G> grad;
+  Rows<T> exp_avg, exp_avg_sq;
+  AdamOptions options;
+  int64_t* skipped;
+
+  [[nodiscard]] SHARDOPT_ELEMENTWISE auto line(int64_t row) const {
+    return [descend = descent.line(row), grad = grad[row], m = exp_avg[row], v = exp_avg_sq[row],
+            adam = AdamEntry<T>(options, descent.pace.step())](int64_t i) {
+      const T update = adam(widened(grad[i]), m[i], v[i]);
+      descend(i, update);
+      return static_cast<int>(std::isnan(update));
+    };
+  }
+};
+
+}  // namespace shardopt::kernels

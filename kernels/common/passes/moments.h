@@ -1,0 +1,154 @@
+// The passes over a stack of matrices. Each member's step number is in device memory, and is 0 if
+// the member sits this step out, so that the host never has to look at a gradient.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "kernels/common/passes/rows.h"
+
+namespace shardopt::kernels {
+
+// 1 − beta^(step − delay). The default corrects nothing.
+struct Bias {
+  double beta = 0;
+  int64_t delay = 0;
+
+  SHARDOPT_ELEMENTWISE double operator()(int64_t step) const {
+    return beta == 0 ? 1 : 1 - std::pow(beta, static_cast<double>(step - delay));
+  }
+};
+
+struct AdamOptions {
+  double beta1, beta2, eps;
+  bool corrected;
+};
+
+// One step of Adam for one entry, with the bias corrections where torch.optim.AdamW puts them.
+template <class T>
+struct AdamEntry {
+  T gain1, gain2, scale, root_scale, eps;
+
+  SHARDOPT_ELEMENTWISE AdamEntry(const AdamOptions& options, int64_t step)
+      : gain1(1 - options.beta1),
+        gain2(1 - options.beta2),
+        scale(options.corrected ? 1 / Bias{options.beta1}(step) : 1),
+        root_scale(options.corrected ? 1 / std::sqrt(Bias{options.beta2}(step)) : 1),
+        eps(options.eps) {}
+
+  // Returns the direction, or NaN, with the moments as they were, if g² is not finite.
+  SHARDOPT_ELEMENTWISE T operator()(T g, T& exp_avg, T& exp_avg_sq) const {
+    const T poison = (g * g) * 0;
+    const T m = exp_avg + (gain1 * (g - exp_avg));
+    const T v = exp_avg_sq + (gain2 * ((g * g) - exp_avg_sq));
+    exp_avg = poison == 0 ? m : exp_avg;
+    exp_avg_sq = poison == 0 ? v : exp_avg_sq;
+    return (scale * m / ((root_scale * std::sqrt(v)) + eps)) + poison;
+  }
+};
+
+// A row is a member. `out` may be `grad`.
+template <class T>
+struct AdamPass {
+  Rows<const T> grad;
+  Rows<T> exp_avg, exp_avg_sq, out;
+  const int64_t* steps;
+  AdamOptions options;
+
+  [[nodiscard]] SHARDOPT_ELEMENTWISE auto line(int64_t row) const {
+    return [grad = grad[row], m = exp_avg[row], v = exp_avg_sq[row], out = out[row],
+            gate = steps[row] == 0 ? T{NAN} : T{1}, adam = AdamEntry<T>(options, steps[row])](
+               int64_t i) { out[i] = adam(grad[i] * gate, m[i], v[i]); };
+  }
+};
+
+// buffer ← lerp(grad, buffer, beta); out ← lerp(grad, buffer, mix). `out` may be `buffer`.
+template <class T>
+struct MomentumPass {
+  Rows<const T> grad;
+  Rows<T> buffer, out;
+  const int64_t* steps;
+  double beta, mix;
+
+  [[nodiscard]] SHARDOPT_ELEMENTWISE auto line(int64_t row) const {
+    return [grad = grad[row], buffer = buffer[row], out = out[row], live = T(steps[row] != 0),
+            gain = T(1 - beta), old = T(mix), fresh = T(1 - mix)](int64_t i) {
+      const T given = grad[i];
+      const T before = buffer[i];
+      const T g = live != 0 ? given : before;
+      const T after = before + (gain * (g - before));
+      buffer[i] = after;
+      out[i] = (old * after) + (fresh * g);
+    };
+  }
+};
+
+// Each member's squared norm, as the partial sums that Backend::squared_norms leaves.
+struct Norms {
+  const double* partials = nullptr;
+  int64_t chunks = 0;
+
+  // 1 if there are none.
+  [[nodiscard]] SHARDOPT_ELEMENTWISE double squared(int64_t member) const {
+    double total = partials == nullptr ? 1 : 0;
+    for (int64_t i = 0; i < chunks; ++i) total += partials[(member * chunks) + i];
+    return total;
+  }
+};
+
+// The columns of a matrix's counts.
+enum Count : uint8_t { kSteps, kSkips, kFailedRefreshes, kCounts };
+
+// Counts a step or a skip for each member, a column here. If the gradient's squares add up to at
+// most `limit`, so does every entry of every factor.
+struct CountPass {
+  Norms grad;
+  double limit;
+  Rows<int64_t> counts;
+  int64_t* steps;
+
+  [[nodiscard]] SHARDOPT_ELEMENTWISE auto line(int64_t /*row*/) const {
+    return [*this](int64_t member) {
+      const bool usable = grad.squared(member) <= limit;
+      ++counts[member][usable ? kSteps : kSkips];
+      steps[member] = usable ? counts[member][kSteps] : 0;
+    };
+  }
+};
+
+// What a direction is multiplied by: the correction √second / first, times the ratio
+// gain · ‖like‖ / ‖own‖. With `clip` it is the smaller of the two instead.
+struct Scale {
+  double gain = 1;
+  Norms like = {};
+  Norms own = {};
+  Bias first = {};
+  Bias second = {};
+  bool clip = false;
+
+  SHARDOPT_ELEMENTWISE double operator()(int64_t member, int64_t step) const {
+    const double correction = std::sqrt(second(step)) / first(step);
+    const double length = std::sqrt(own.squared(member));
+    const double ratio = gain * std::sqrt(like.squared(member)) / (length == 0 ? 1 : length);
+    if (clip) return ratio > correction ? correction : ratio;
+    return correction * ratio;
+  }
+};
+
+// Each member's scale, at most `limit`, and NaN for one that sits the step out.
+template <class T>
+struct ScalePass {
+  Scale scale;
+  double limit;
+  const int64_t* steps;
+  T* out;
+
+  [[nodiscard]] SHARDOPT_ELEMENTWISE auto line(int64_t /*row*/) const {
+    return [this](int64_t member) {
+      const double value = steps[member] == 0 ? NAN : scale(member, steps[member]);
+      out[member] = static_cast<T>(value > limit ? limit : value);
+    };
+  }
+};
+
+}  // namespace shardopt::kernels

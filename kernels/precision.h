@@ -1,0 +1,27 @@
+// How far the operands of fp32 products are rounded. Sums are always fp32.
+#pragma once
+
+#include <cstdint>
+
+namespace shardopt::kernels {
+
+// kAmbient follows torch's TF32 setting, as the public ops do. The others never read or change it.
+enum class Precision : uint8_t { kAmbient, kBf16, kTf32, kFp32 };
+
+// Sets the precision of this thread's products while it lives.
+class PrecisionScope {
+ public:
+  explicit PrecisionScope(Precision precision);
+  ~PrecisionScope();
+  PrecisionScope(const PrecisionScope&) = delete;
+  PrecisionScope& operator=(const PrecisionScope&) = delete;
+
+  static Precision current();
+  // The current one, or TF32 in place of bf16: for products whose errors would add up.
+  static Precision careful();
+
+ private:
+  Precision before_;
+};
+
+}  // namespace shardopt::kernels

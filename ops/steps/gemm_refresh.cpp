@@ -1,0 +1,131 @@
+#include "ops/steps/gemm_refresh.h"
+
+#include <ATen/ops/eye.h>
+#include <ATen/ops/linalg_cholesky_ex.h>
+#include <ATen/ops/linalg_solve_triangular.h>
+#include <ATen/ops/linalg_vector_norm.h>
+#include <ATen/ops/zeros_like.h>
+
+#include <cmath>
+
+#include "kernels/backend.h"
+#include "ops/eigenbasis.h"
+#include "ops/inverse_root.h"
+#include "ops/tensors.h"
+
+namespace shardopt::ops::steps {
+namespace {
+
+using kernels::matrices;
+using kernels::Structure;
+using kernels::Unfolding;
+
+constexpr double kShift = 1e-6;
+constexpr double kRidge = 0x1p-22;
+constexpr double kTolerance = 1e-4;
+// The vendors' batched Cholesky and solve are quick up to this size.
+constexpr int64_t kLeafSide = 64;
+
+at::Tensor product(const Unfolding& left, const Unfolding& right, Structure structure) {
+  at::Tensor out = empty_state(left.tensor);
+  kernels::multiply(matrices(out, structure), left, right);
+  return out;
+}
+
+// Of two polynomials of one matrix, whose product is symmetric.
+at::Tensor commuting_product(const at::Tensor& a, const at::Tensor& b) {
+  return product(matrices(a), matrices(b), Structure::kSymmetric);
+}
+
+at::Tensor matrix_power(const at::Tensor& x, int64_t exponent) {
+  if (exponent == 1) return x;
+  if (exponent % 2 == 1) return commuting_product(x, matrix_power(x, exponent - 1));
+  return matrix_power(commuting_product(x, x), exponent / 2);
+}
+
+// The indices of the members that are not within the tolerance of I. `x` is used up.
+at::Tensor far_from_identity(const at::Tensor& x) {
+  diagonal_of(x).sub_(1);
+  return max_magnitude(x).flatten().le(kTolerance).logical_not_().nonzero().flatten();
+}
+
+// out ← L⁻¹, where gram = L Lᵀ. `out` starts as zeros, and `gram` is used up.
+void invert_cholesky(const at::Tensor& out, const at::Tensor& gram) {
+  const int64_t side = gram.size(-1);
+  if (side <= kLeafSide) {
+    const at::Tensor lower = std::get<0>(at::linalg_cholesky_ex(gram));
+    const at::Tensor identity = at::eye(side, gram.options()).expand_as(gram);
+    out.copy_(at::linalg_solve_triangular(lower, identity, /*upper=*/false));
+    return;
+  }
+  const int64_t cut = kernels::Range{0, side}.pieces(2 * kLeafSide) * kLeafSide;
+  const std::array<int64_t, 3> edges{0, cut, side};
+  const auto block = [&](const at::Tensor& x, size_t row, size_t col) {
+    return x.slice(1, edges.at(row), edges.at(row + 1)).slice(2, edges.at(col), edges.at(col + 1));
+  };
+  invert_cholesky(block(out, 0, 0), block(gram, 0, 0));
+  const at::Tensor below = block(gram, 1, 0).bmm(block(out, 0, 0).mT());
+  invert_cholesky(block(out, 1, 1), block(gram, 1, 1).baddbmm_(below, below.mT(), 1, -1));
+  block(out, 1, 0).baddbmm_(block(out, 1, 1), below.bmm(block(out, 0, 0)), 0, -1);
+}
+
+}  // namespace
+
+std::tuple<at::Tensor, at::Tensor> basis_by_products(const at::Tensor& factor,
+                                                     const at::Tensor& previous) {
+  if (factor.scalar_type() == at::kDouble) return eigenbasis(factor, previous);
+  at::Tensor power = product(matrices(factor), matrices(previous), Structure::kDense);
+  at::Tensor order = previous.mul(power).sum(-2).argsort(/*stable=*/true, -1, /*descending=*/true);
+  power.addcmul_(previous, diagonal_of(factor).sum(-1).view({-1, 1, 1}), kShift);
+  power = power.gather(-1, order.unsqueeze(-2).expand_as(power)).to(at::kDouble);
+
+  const at::Tensor inverse = at::zeros_like(power);
+  invert_cholesky(inverse, product(matrices(power).t(), matrices(power), Structure::kSymmetric));
+  at::Tensor basis =
+      product(matrices(inverse, Structure::kLower), matrices(power).t(), Structure::kDense)
+          .to(at::kFloat)
+          .mT();
+
+  const at::Tensor failed =
+      far_from_identity(product(matrices(basis).t(), matrices(basis), Structure::kSymmetric));
+  if (failed.numel() > 0) {
+    const auto [safe_basis, safe_order] =
+        eigenbasis(factor.index_select(0, failed), previous.index_select(0, failed));
+    basis.index_copy_(0, failed, safe_basis);
+    order.index_copy_(0, failed, safe_order);
+  }
+  return {basis, order};
+}
+
+// M starts as the scaled factor and X as I. Each round takes T = a (I − b M), X ← X T and
+// M ← Tᵖ M, which keeps M = Xᵖ · factor and drives M to I. The eigenvalues of M are known to lie in
+// [low, 1], so b is chosen to map both ends to one value, and a to bring the peak between them to
+// 1. That multiplies `low` by about 12 a round, where the unscaled iteration manages 2.4.
+at::Tensor root_by_products(const at::Tensor& factor, int64_t root, double eps) {
+  const auto p = static_cast<double>(root);
+  if (factor.scalar_type() == at::kDouble) return inverse_root(factor, p, eps);
+  at::Tensor m = factor.to(at::kDouble);
+  const at::Tensor norm = at::linalg_vector_norm(m, 2, {-2, -1}, /*keepdim=*/true);
+  const at::Tensor ridge = norm.mul(kRidge).add_(eps);
+  const at::Tensor scale = norm.add(ridge);
+  diagonal_of(m).add_(ridge.squeeze(-1));
+  m.div_(scale);
+
+  at::Tensor x;
+  for (double low = kRidge / 4; low < 1 - kRidge;) {
+    const double b = std::expm1(std::log(low) / p) / std::expm1(std::log(low) * (p + 1) / p);
+    const double peak = std::pow(p / (p + 1), p) / (b * (p + 1));
+    const double a = std::pow(peak, -1 / p);
+    const at::Tensor t = shifted(m, -a * b, a);
+    x = x.defined() ? commuting_product(x, t) : t;
+    m = commuting_product(matrix_power(t, root), m);
+    low *= std::pow(1 - (b * low), p) / peak;
+  }
+  at::Tensor result = x.mul_(scale.pow(-1 / p)).to(at::kFloat);
+  if (const at::Tensor failed = far_from_identity(m); failed.numel() > 0) {
+    result.index_copy_(0, failed, inverse_root(factor.index_select(0, failed), p, eps));
+  }
+  return result;
+}
+
+}  // namespace shardopt::ops::steps

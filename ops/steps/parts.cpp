@@ -1,0 +1,148 @@
+#include "ops/steps/parts.h"
+
+#include "kernels/backend.h"
+#include "kernels/common/segments.h"
+#include "ops/tensors.h"
+
+namespace shardopt::ops::steps {
+namespace {
+
+using kernels::Bf16;
+using kernels::for_each_segment;
+using kernels::Job;
+using kernels::Segment;
+
+// Calls `body` with the type that `tensor` stores and the type that it is computed in.
+template <class Body>
+void with_types(const at::Tensor& tensor, const Body& body) {
+  if (tensor.scalar_type() == at::kBFloat16) return body(Bf16{}, float{});
+  with_state_type(tensor, [&]<class T>(T) { body(T{}, T{}); });
+}
+
+bool has_contiguous_rows(const at::Tensor& tensor) {
+  for (int64_t dim = tensor.dim(); dim-- > 0;) {
+    if (tensor.size(dim) > 1) return tensor.stride(dim) == 1;
+  }
+  return true;
+}
+
+void check_fit(const Part& part, const at::Tensor& shaped) {
+  const bool fits =
+      part.member < 0 ? part.tensor.sizes() == shaped.sizes() : part.numel() == shaped.numel();
+  TORCH_CHECK(fits, "shardopt: a step got ", part.tensor.sizes(), " beside ", shaped.sizes());
+}
+
+template <class T>
+const T* data_or_null(const Part* part) {
+  return part == nullptr ? nullptr : part->data<T>();
+}
+
+// The weight is operand 0 of the segment, and its places are operand 1.
+template <class W, class T, size_t kOperands>
+kernels::Descent<W, T> descent_of(const Descents::One& descent, const at::Tensor& weight,
+                                  const Segment<kOperands>& segment) {
+  return {segment.of(0, Part{weight}.data<W>()), descent.pace, descent.seed,
+          descent.first_place + segment.offsets[1], segment.strides[1]};
+}
+
+}  // namespace
+
+Descents::Descents(at::TensorList weights, double lr, const std::optional<at::Tensor>& device_lr,
+                   double decay, at::IntArrayRef steps, at::IntArrayRef places,
+                   const std::optional<at::Tensor>& elapsed)
+    : weights_(weights),
+      device_lr_(device_lr ? device_lr->to(at::kDouble) : at::Tensor()),
+      pace_{lr, device_lr ? device_lr_.const_data_ptr<double>() : nullptr, decay, 0,
+            elapsed ? elapsed->const_data_ptr<int64_t>() : nullptr},
+      steps_(steps) {
+  for (const at::Tensor& weight : weights) {
+    const size_t count = weight.scalar_type() == at::kBFloat16 ? 2 + weight.dim() : 0;
+    places_.push_back(places.slice(0, count));
+    places = places.slice(count);
+  }
+}
+
+Descents::One Descents::operator[](size_t index) const {
+  One one{weights_.at(index), pace_, 0, 0, {}};
+  one.pace.host_step = steps_.at(index);
+  if (const at::IntArrayRef place = places_[index]; !place.empty()) {
+    one.seed = place[0];
+    one.first_place = place[1];
+    one.place_strides = place.slice(2);
+  }
+  return one;
+}
+
+at::Tensor PartJobs::usable(const at::Tensor& tensor, bool allow_bf16, bool written) {
+  const at::ScalarType dtype = state_dtype(lead_);
+  const bool narrow = allow_bf16 && dtype == at::kFloat && tensor.scalar_type() == at::kBFloat16;
+  const bool right_type = narrow || tensor.scalar_type() == dtype;
+  if (right_type && tensor.device() == lead_.device() && has_contiguous_rows(tensor)) return tensor;
+  const at::TensorOptions options = lead_.options().dtype(narrow ? at::kBFloat16 : dtype);
+  copies_.push_back(scratch(tensor.sizes(), options).copy_(tensor));
+  if (written) write_backs_.emplace_back(tensor, copies_.back());
+  return copies_.back();
+}
+
+void PartJobs::copy(const Part& to, const Part& from, const Part* scale) {
+  const at::Tensor& shaped = (to.member < 0 ? to : from).tensor;
+  check_fit(to.member < 0 ? from : to, shaped);
+  const at::Tensor source = usable(from.tensor, /*allow_bf16=*/true, /*written=*/false);
+  const at::Tensor target = usable(to.tensor, /*allow_bf16=*/false, /*written=*/true);
+  const Part in{source, from.member};
+  const Part out{target, to.member};
+  with_types(source, [&]<class From, class T>(From, T) {
+    for_each_segment<2>(shaped.sizes(), {in.strides(), out.strides()}, [&](const Segment<2>& s) {
+      const kernels::CopyPass<From, T> pass{s.of(0, in.data<const From>()), s.of(1, out.data<T>()),
+                                            data_or_null<T>(scale)};
+      jobs_.emplace_back(Job{pass, s.rows, s.cols});
+    });
+  });
+}
+
+void PartJobs::descend(const Descents::One& descent, const Part& update, const Part* scale) {
+  check_fit(update, descent.weight);
+  const at::Tensor weight = usable(descent.weight, /*allow_bf16=*/true, /*written=*/true);
+  const at::Tensor source = usable(update.tensor, /*allow_bf16=*/false, /*written=*/false);
+  const Part in{source, update.member};
+  with_types(weight, [&]<class W, class T>(W, T) {
+    const std::array strides{weight.strides(), descent.place_strides, in.strides()};
+    for_each_segment(weight.sizes(), strides, [&](const Segment<3>& s) {
+      const kernels::DescentPass<W, T> pass{descent_of<W, T>(descent, weight, s),
+                                            s.of(2, in.data<const T>()), data_or_null<T>(scale)};
+      jobs_.emplace_back(Job{pass, s.rows, s.cols});
+    });
+  });
+}
+
+void PartJobs::adamw(const Descents::One& descent, const at::Tensor& grad,
+                     const at::Tensor& exp_avg, const at::Tensor& exp_avg_sq,
+                     const at::Tensor& skipped, const kernels::AdamOptions& options) {
+  for (const at::Tensor* other : {&grad, &exp_avg, &exp_avg_sq})
+    check_fit({*other}, descent.weight);
+  const at::Tensor weight = usable(descent.weight, /*allow_bf16=*/true, /*written=*/true);
+  const at::Tensor source = usable(grad, weight.scalar_type() == at::kBFloat16, /*written=*/false);
+  const auto add = [&]<class W, class G, class T>(W, G, T) {
+    const std::array strides{weight.strides(), descent.place_strides, source.strides(),
+                             exp_avg.strides(), exp_avg_sq.strides()};
+    for_each_segment(weight.sizes(), strides, [&](const Segment<5>& s) {
+      const kernels::AdamWPass<W, G, T> pass{descent_of<W, T>(descent, weight, s),
+                                             s.of(2, Part{source}.data<const G>()),
+                                             s.of(3, exp_avg.mutable_data_ptr<T>()),
+                                             s.of(4, exp_avg_sq.mutable_data_ptr<T>()),
+                                             options,
+                                             skipped.mutable_data_ptr<int64_t>()};
+      jobs_.emplace_back(Job{pass, s.rows, s.cols});
+    });
+  };
+  with_types(weight, [&]<class W, class T>(W, T) {
+    source.dtype() == weight.dtype() ? add(W{}, W{}, T{}) : add(W{}, T{}, T{});
+  });
+}
+
+void PartJobs::run() {
+  kernels::backend_for(lead_).run_jobs(jobs_);
+  for (const auto& [original, copy] : write_backs_) original.copy_(copy);
+}
+
+}  // namespace shardopt::ops::steps

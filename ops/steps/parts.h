@@ -1,0 +1,81 @@
+// Elementwise work on many parts of tensors, gathered up so that a GPU does it in one launch.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+#include <vector>
+
+#include "kernels/common/passes/all.h"
+
+namespace shardopt::ops::steps {
+
+// Numbers in the state's dtype: a tensor, or a contiguous member of a stack, taken in any shape.
+struct Part {
+  const at::Tensor& tensor;
+  int64_t member = -1;
+
+  template <class T>
+  [[nodiscard]] T* data() const {
+    return static_cast<T*>(tensor.data_ptr()) + (member < 0 ? 0 : member * numel());
+  }
+  [[nodiscard]] int64_t numel() const {
+    return member < 0 ? tensor.numel() : tensor.numel() / tensor.size(0);
+  }
+  [[nodiscard]] at::IntArrayRef strides() const {
+    return member < 0 ? tensor.strides() : at::IntArrayRef();
+  }
+};
+
+// How a list of weights moves: see kernels::Pace. `places` has, for each bf16 weight in turn, its
+// seed, the place of its first entry in the whole parameter, and the whole's strides.
+class Descents {
+ public:
+  Descents(at::TensorList weights, double lr, const std::optional<at::Tensor>& device_lr,
+           double decay, at::IntArrayRef steps, at::IntArrayRef places,
+           const std::optional<at::Tensor>& elapsed);
+
+  struct One {
+    const at::Tensor& weight;
+    kernels::Pace pace;
+    uint64_t seed;
+    int64_t first_place;
+    at::IntArrayRef place_strides;
+  };
+  One operator[](size_t index) const;
+
+ private:
+  at::TensorList weights_;
+  at::Tensor device_lr_;
+  kernels::Pace pace_;
+  at::IntArrayRef steps_;
+  std::vector<at::IntArrayRef> places_;
+};
+
+// Nothing happens until `run`. The parts that are written must not overlap.
+class PartJobs {
+ public:
+  explicit PartJobs(const at::Tensor& lead) : lead_(lead) {}
+
+  // `from` may be of any dtype or device. A `scale` is one member of a vector.
+  void copy(const Part& to, const Part& from, const Part* scale = nullptr);
+  void descend(const Descents::One& descent, const Part& update, const Part* scale = nullptr);
+  void adamw(const Descents::One& descent, const at::Tensor& grad, const at::Tensor& exp_avg,
+             const at::Tensor& exp_avg_sq, const at::Tensor& skipped,
+             const kernels::AdamOptions& options);
+  void run();
+
+  // It sets the device, and the dtype that is computed in.
+  [[nodiscard]] const at::Tensor& lead() const { return lead_; }
+
+ private:
+  // The tensor itself if a pass can use it, and otherwise a copy, which `run` may write back.
+  at::Tensor usable(const at::Tensor& tensor, bool allow_bf16, bool written);
+
+  const at::Tensor& lead_;
+  std::vector<kernels::AnyJob> jobs_;
+  std::vector<at::Tensor> copies_;
+  std::vector<std::pair<at::Tensor, at::Tensor>> write_backs_;
+};
+
+}  // namespace shardopt::ops::steps

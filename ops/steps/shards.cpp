@@ -1,0 +1,64 @@
+// The ops on a rank's own shards. Each takes many parts, and is one kernel for each dtype.
+#include <map>
+
+#include "ops/arguments.h"
+#include "ops/groups.h"
+#include "ops/registration.h"
+#include "ops/steps/parts.h"
+
+namespace shardopt::ops::steps {
+namespace {
+
+using MaybeTensor = std::optional<at::Tensor>;
+
+template <class Add>
+void run_parts(at::TensorList written, const Add& add) {
+  std::map<std::pair<int, at::ScalarType>, PartJobs> by_kind;
+  for (size_t i = 0; i < written.size(); ++i) {
+    const KernelScope scope(written[i]);
+    const std::pair kind(static_cast<int>(written[i].get_device()), state_dtype(written[i]));
+    add(by_kind.try_emplace(kind, written[i]).first->second, i);
+  }
+  for (auto& [kind, jobs] : by_kind) {
+    const KernelScope scope(jobs.lead());
+    jobs.run();
+  }
+}
+
+void copy_parts_(at::TensorList targets, at::TensorList sources) {
+  run_parts(targets, [&](PartJobs& jobs, size_t i) { jobs.copy({targets[i]}, {sources.at(i)}); });
+}
+
+void descend_(at::TensorList weights, at::TensorList updates, double lr,
+              const MaybeTensor& device_lr, double decay, at::IntArrayRef steps,
+              at::IntArrayRef places, const MaybeTensor& elapsed) {
+  const Descents descents(weights, lr, device_lr, decay, steps, places, elapsed);
+  run_parts(weights, [&](PartJobs& jobs, size_t i) { jobs.descend(descents[i], {updates.at(i)}); });
+}
+
+// `states` has for each weight its two moments, and the count of its skipped entries.
+void adamw_(at::TensorList weights, at::TensorList grads, at::TensorList states, double beta1,
+            double beta2, double eps, double lr, const MaybeTensor& device_lr, double decay,
+            at::IntArrayRef steps, at::IntArrayRef places, const MaybeTensor& elapsed) {
+  const Descents descents(weights, lr, device_lr, decay, steps, places, elapsed);
+  run_parts(weights, [&](PartJobs& jobs, size_t i) {
+    const at::TensorList own = states.slice(3 * i, 3);
+    jobs.adamw(descents[i], grads.at(i), own[0], own[1], own[2], {beta1, beta2, eps, true});
+  });
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(shardopt_local, library) {
+  define_step<copy_parts_>(library, "copy_parts_(Tensor(a!)[] targets, Tensor[] sources) -> ()");
+  define_step<descend_>(library,
+                        "descend_(Tensor(a!)[] weights, Tensor[] updates, float lr, "
+                        "Tensor? device_lr, float decay, int[] steps, int[] places, "
+                        "Tensor? elapsed) -> ()");
+  define_step<adamw_>(library,
+                      "adamw_(Tensor(a!)[] weights, Tensor[] grads, Tensor(b!)[] states, "
+                      "float beta1, float beta2, float eps, float lr, Tensor? device_lr, "
+                      "float decay, int[] steps, int[] places, Tensor? elapsed) -> ()");
+}
+
+}  // namespace shardopt::ops::steps

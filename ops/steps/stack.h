@@ -1,0 +1,99 @@
+// What an optimizer's algorithm is written on: some matrices of one shape, stacked, whole and
+// contiguous. On a CPU a stack is one matrix, and on a GPU all that are alike.
+#pragma once
+
+#include <ATen/core/Dict.h>
+#include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
+
+#include <functional>
+#include <limits>
+#include <string>
+#include <vector>
+
+#include "kernels/common/passes/moments.h"
+
+namespace shardopt::ops::steps {
+
+using kernels::Scale;
+
+// Each member's squared norm, on the device, and in fp64 so that it cannot overflow or vanish.
+class SquaredNorms {
+ public:
+  explicit SquaredNorms(const at::Tensor& stacked);
+  [[nodiscard]] kernels::Norms view() const {
+    return {partials_.const_data_ptr<double>(), partials_.size(1)};
+  }
+  [[nodiscard]] at::Tensor totals() const { return partials_.sum(1); }
+
+ private:
+  at::Tensor partials_;
+};
+
+struct Stack {
+  // Stands for a step past the algorithm's start, which the host has not looked up.
+  static constexpr int64_t kSteady = std::numeric_limits<int64_t>::max();
+
+  const at::Tensor& grad;   // only to be read
+  at::TensorList fixed;     // the state: some tensors, and then some for each dimension
+  at::TensorList by_dim;    // empty ones for a dimension that is not preconditioned
+  const at::Tensor& steps;  // each member's, from 1; 0 if its gradient is not finite
+  int64_t step;             // the same for all members. It is always known in a refresh.
+  at::IntArrayRef seeds;    // if a refresh is due, one for each member
+  bool batched;             // for a device that is slow at LAPACK and should not be waited for
+  // Takes the update, a direction and its scale. Without a call the weights stay as they are.
+  c10::function_ref<void(const at::Tensor&, const Scale&)> emit;
+  c10::function_ref<at::Tensor()> failed_refreshes;
+
+  [[nodiscard]] bool refresh_due() const { return !seeds.empty(); }
+  [[nodiscard]] int64_t dims() const { return grad.dim() - 1; }
+  [[nodiscard]] int64_t entries() const { return grad.numel() / grad.size(0); }
+  // Each dimension's tensor of the `kind`-th kind.
+  [[nodiscard]] at::TensorList each_dim(int64_t kind) const {
+    return by_dim.slice(kind * dims(), dims());
+  }
+
+  // Moves each dimension's factor, if it has one, toward the gradient's Gram matrix.
+  void accumulate_factors(at::TensorList factors, double beta) const;
+  // Moves the first two state tensors as Adam's moments of `x`, and returns its direction.
+  [[nodiscard]] at::Tensor adam(const at::Tensor& x, const kernels::AdamOptions& options) const;
+  // Moves the first state tensor as the momentum. `out` ← lerp(grad, momentum, mix).
+  void momentum(double beta, double mix, const at::Tensor& out) const;
+  // A vector of each member's scale.
+  [[nodiscard]] at::Tensor evaluate(const Scale& scale) const;
+
+  // Runs a refresh, which returns new values for `targets`. A member for which it fails, or gives
+  // values that are not finite, keeps the old ones, and that is counted.
+  void try_refresh(at::TensorList targets,
+                   c10::function_ref<std::vector<at::Tensor>()> refresh) const;
+};
+
+// A vector with one entry for each member, shaped to broadcast against `stacked`.
+at::Tensor per_member(const at::Tensor& vector, const at::Tensor& stacked);
+
+// `x`, multiplied along each dimension by its matrix or that matrix's transpose, if it has one.
+at::Tensor multiply_each_dim(at::Tensor x, at::TensorList matrices, bool transposed);
+
+class Options {
+ public:
+  explicit Options(const c10::Dict<std::string, double>& values) : values_(values) {}
+  double operator[](const char* name) const { return values_.at(name); }
+  [[nodiscard]] bool flag(const char* name) const { return values_.at(name) != 0; }
+
+ private:
+  const c10::Dict<std::string, double>& values_;
+};
+
+using StackStep = std::function<void(const Stack&)>;
+
+struct Algorithm {
+  size_t fixed;  // how many state tensors it has. The first is shaped like the gradient.
+  size_t per_dim;
+  StackStep (*configure)(const Options&);
+};
+
+// Each algorithm's file calls this as the library loads.
+bool register_algorithm(const char* name, const Algorithm& algorithm) noexcept;
+const Algorithm& algorithm_named(const std::string& name);
+
+}  // namespace shardopt::ops::steps

@@ -1,0 +1,234 @@
+// The fused step of every matrix optimizer: from gradients, through an algorithm, to the weights or
+// to the exchange's buffers.
+#include <ATen/core/List.h>
+
+#include "ops/groups.h"
+#include "ops/registration.h"
+#include "ops/steps/parts.h"
+#include "ops/steps/stack.h"
+#include "ops/tensors.h"
+
+namespace shardopt::ops::steps {
+namespace {
+
+using kernels::Precision;
+using kernels::Range;
+using MaybeTensor = std::optional<at::Tensor>;
+
+// Up to this size, threads do better across matrices than inside one.
+constexpr int64_t kSmallElements = int64_t{1} << 16;
+constexpr int64_t kNoRefresh = -1;
+
+Precision precision_named(const std::string& name) {
+  if (name == "bf16") return Precision::kBf16;
+  return name == "tf32" ? Precision::kTf32 : Precision::kFp32;
+}
+
+// Calls `run` with each longest run of `range` in which `key` does not change.
+template <class Key, class Run>
+void for_each_run(Range range, const Key& key, const Run& run) {
+  for (int64_t end = range.begin; end < range.end;) {
+    const int64_t begin = end;
+    while (end < range.end && key(end) == key(begin)) ++end;
+    run(Range{begin, end});
+  }
+}
+
+// A stack's tensors. `members` numbers its matrices among all those of the call.
+struct Members {
+  Range members;
+  at::TensorList tensors;
+
+  [[nodiscard]] at::Tensor part(const at::Tensor& stacked, Range some) const {
+    if (some.size() == members.size()) return stacked;
+    return stacked.narrow(0, some.begin - members.begin, some.size());
+  }
+
+  // Calls `run` with some of them.
+  template <class Run>
+  void with(Range some, const Run& run) const {
+    if (some.size() == members.size()) return run(*this);
+    std::vector<at::Tensor> parts;
+    for (const at::Tensor& tensor : tensors) parts.push_back(part(tensor, some));
+    run(Members{some, parts});
+  }
+};
+
+struct Call {
+  const Algorithm& algorithm;
+  StackStep step;
+  Precision precision;
+  bool batched;
+  bool starting;
+  std::vector<MaybeTensor> grads;
+  at::TensorList outs;
+  const at::Tensor& counts;
+  at::IntArrayRef refreshes;
+  std::optional<Descents> descents;
+
+  void run(const Members& stack) const {
+    const KernelScope scope(counts);
+    const kernels::PrecisionScope rounding(precision);
+    const ScratchScope kept(ScratchScope::kKeep);
+    const auto present = [&](int64_t i) { return grads[i].has_value(); };
+    for_each_run(stack.members, present, [&](Range some) {
+      if (present(some.begin)) stack.with(some, [&](const Members& own) { run_present(own); });
+    });
+  }
+
+ private:
+  [[nodiscard]] bool due(int64_t i) const {
+    return !refreshes.empty() && refreshes[i] != kNoRefresh;
+  }
+
+  [[nodiscard]] at::Tensor gather(const Members& stack) const {
+    const at::Tensor& like = stack.tensors[0];
+    const at::Tensor& first = *grads[stack.members.begin];
+    if (stack.members.size() == 1 && first.is_contiguous() && first.dtype() == like.dtype() &&
+        first.device() == like.device()) {
+      return first.view(like.sizes());
+    }
+    at::Tensor stacked = empty_state(like);
+    PartJobs jobs(like);
+    for (int64_t i = 0; i < stack.members.size(); ++i) {
+      jobs.copy({stacked, i}, {*grads[stack.members.begin + i]});
+    }
+    jobs.run();
+    return stacked;
+  }
+
+  [[nodiscard]] at::Tensor count(const at::Tensor& grad, Range members) const {
+    at::Tensor steps = scratch(grad.sizes().slice(0, 1), counts.options());
+    const SquaredNorms norms(grad);
+    with_state_type(grad, [&]<class T>(T) {
+      const kernels::CountPass pass{
+          norms.view(),
+          std::numeric_limits<T>::max(),
+          {rows_of<int64_t>(counts, kernels::kCounts)[members.begin], kernels::kCounts},
+          steps.mutable_data_ptr<int64_t>()};
+      kernels::run_pass(grad, pass, 1, members.size());
+    });
+    return steps;
+  }
+
+  void run_present(const Members& stack) const {
+    const Range members = stack.members;
+    const at::Tensor grad = gather(stack);
+    const at::Tensor steps = count(grad, members);
+    bool look = !batched || starting;
+    for (int64_t i = members.begin; i < members.end; ++i) look |= due(i);
+    if (!look) return run_alike(stack, grad, steps, Stack::kSteady);
+
+    const at::Tensor seen = steps.is_cpu() ? steps : steps.cpu();
+    const auto step_of = [&](int64_t i) {
+      return seen.const_data_ptr<int64_t>()[i - members.begin];
+    };
+    const auto key = [&](int64_t i) { return std::pair(step_of(i), due(i)); };
+    for_each_run(members, key, [&](Range some) {
+      stack.with(some, [&](const Members& own) {
+        run_alike(own, stack.part(grad, some), stack.part(steps, some), step_of(some.begin));
+      });
+    });
+  }
+
+  void run_alike(const Members& own, const at::Tensor& grad, const at::Tensor& steps,
+                 int64_t step_number) const {
+    const Range members = own.members;
+    bool emitted = false;
+    const Stack* self = nullptr;
+    const auto emit = [&](const at::Tensor& direction, const Scale& scale) {
+      deliver(members, direction, self->evaluate(scale));
+      emitted = true;
+    };
+    const auto failed_refreshes = [&] {
+      return counts.narrow(0, members.begin, members.size()).select(1, kernels::kFailedRefreshes);
+    };
+    const Stack stack{
+        grad,
+        own.tensors.slice(0, algorithm.fixed),
+        own.tensors.slice(algorithm.fixed),
+        steps,
+        step_number,
+        due(members.begin) ? refreshes.slice(members.begin, members.size()) : at::IntArrayRef(),
+        batched,
+        emit,
+        failed_refreshes};
+    self = &stack;
+    if (step_number != 0) step(stack);
+    if (!emitted) emit(grad, {.gain = std::numeric_limits<double>::quiet_NaN()});
+  }
+
+  void deliver(Range members, const at::Tensor& direction, const at::Tensor& scales) const {
+    PartJobs jobs(direction);
+    for (int64_t i = 0; i < members.size(); ++i) {
+      const Part scale{scales, i};
+      if (descents) {
+        jobs.descend((*descents)[members.begin + i], {direction, i}, &scale);
+      } else {
+        jobs.copy({outs[members.begin + i]}, {direction, i}, &scale);
+      }
+    }
+    jobs.run();
+  }
+};
+
+// `states` has each stack's state in turn. The other lists have an entry for each matrix: its
+// gradient or None; where its update goes; its row of `counts`; and, unless `refreshes` is empty,
+// the seed of its refresh or −1. With an `lr` the `outs` are weights, and descend.
+//
+// A `batched` call never waits for the device, unless a refresh is due or it is `starting`: some
+// matrix has not yet reached the step from which the algorithm is steady.
+void step_matrices_(const std::string& name, const c10::Dict<std::string, double>& options,
+                    const std::string& precision, bool batched, bool starting,
+                    const c10::List<MaybeTensor>& grads, at::TensorList outs, at::TensorList states,
+                    const at::Tensor& counts, at::IntArrayRef refreshes, std::optional<double> lr,
+                    const MaybeTensor& device_lr, double decay, at::IntArrayRef steps,
+                    at::IntArrayRef places, const MaybeTensor& elapsed) {
+  const Algorithm& algorithm = algorithm_named(name);
+  Call call{algorithm,
+            algorithm.configure(Options(options)),
+            precision_named(precision),
+            batched,
+            starting,
+            grads.vec(),
+            outs,
+            counts,
+            refreshes,
+            {}};
+  if (lr) call.descents.emplace(outs, *lr, device_lr, decay, steps, places, elapsed);
+
+  std::vector<Members> small;
+  std::vector<Members> large;
+  int64_t total = 0;
+  while (!states.empty()) {
+    const at::Tensor& first = states[0];
+    const size_t count = algorithm.fixed + (algorithm.per_dim * (first.dim() - 1));
+    (first.numel() <= kSmallElements ? small : large)
+        .push_back({{total, total + first.size(0)}, states.slice(0, count)});
+    total += first.size(0);
+    states = states.slice(count);
+  }
+  const auto one_each = [&](size_t size) { return std::cmp_equal(size, total); };
+  TORCH_CHECK(one_each(grads.size()) && one_each(outs.size()) && counts.is_contiguous() &&
+                  counts.numel() == total * kernels::kCounts &&
+                  (refreshes.empty() || one_each(refreshes.size())),
+              "shardopt: a step's lists do not match its state");
+
+  for (const Members& stack : large) call.run(stack);
+  if (small.empty()) return;
+  kernels::backend_for(counts).for_each_small(std::ssize(small),
+                                              [&](int64_t i) { call.run(small[i]); });
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(shardopt_local, library) {
+  define_step<step_matrices_>(
+      library,
+      "step_matrices_(str algorithm, Dict(str, float) options, str precision, bool batched, "
+      "bool starting, Tensor?[] grads, Tensor(a!)[] outs, Tensor(b!)[] states, Tensor(c!) counts, "
+      "int[] refreshes, float? lr=None, Tensor? device_lr=None, float decay=0, int[] steps=[], "
+      "int[] places=[], Tensor? elapsed=None) -> ()");
+}
+
+}  // namespace shardopt::ops::steps

@@ -1,0 +1,65 @@
+"""The matrices of one call of the fused step, with their state in the order that it takes them."""
+
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from shardopt.distributed import devices, plan
+from shardopt.distributed.plan import Unit
+from shardopt.optim._common import warn_skipped
+
+State = dict[str, Tensor]
+STEPS, SKIPS, FAILED_REFRESHES = range(3)  # the columns of `counts`
+
+
+def _stacked(members: Sequence[Tensor]) -> Tensor:
+    """The members become views of the result, so that both name the same state."""
+    if len(members) == 1:
+        return members[0].unsqueeze(0)
+    stack = torch.stack(list(members))
+    for member, view in zip(members, stack, strict=True):
+        member.set_(view)  # type: ignore[call-overload]
+    return stack
+
+
+def _shapes(state: State) -> list[tuple[int, ...]]:
+    return [tensor.shape for tensor in state.values()]
+
+
+class Stacks:
+    """All share a parameter group, a dtype and a device. They are taken in the order given."""
+
+    def __init__(self, states: Mapping[Unit, State], steady_from: int) -> None:
+        # Largest first, so that the scratch memory of the first serves the rest.
+        self.units = sorted(states, key=lambda unit: (-unit.wire_bytes, _shapes(states[unit])))
+        self.counts = _stacked([states[unit]["counts"] for unit in self.units])
+        self.batched = devices.is_batched(self.counts.device)
+        self.tensors: list[Tensor] = []
+        for _, run in groupby(self.units, key=lambda unit: _shapes(states[unit])):
+            alike = list(run)
+            size = max(1, plan.BATCHED_BUCKET_BYTES // alike[0].wire_bytes) if self.batched else 1
+            for start in range(0, len(alike), size):
+                members = [states[unit] for unit in alike[start : start + size]]
+                names = (name for name in members[0] if name != "counts")
+                self.tensors += [_stacked([own[name] for own in members]) for name in names]
+        self._steady_from = steady_from
+        self._skips = self.counts[:, SKIPS].tolist()
+        self._starting = list(range(len(self.units)))
+        self.look()
+
+    def is_starting(self, grads: Sequence[Tensor | None]) -> bool:
+        """Some matrix's step number still decides what is done to it."""
+        return any(grads[index] is not None for index in self._starting)
+
+    def look(self) -> None:
+        """Reads the counts, which waits for a GPU, and warns of new skips."""
+        if self._starting:
+            steps = self.counts[:, STEPS].tolist()
+            self._starting = [i for i in self._starting if steps[i] < self._steady_from]
+        before, self._skips = self._skips, self.counts[:, SKIPS].tolist()
+        if before != self._skips:
+            for unit, old, new in zip(self.units, before, self._skips, strict=True):
+                if new > old:
+                    warn_skipped(unit.weight)

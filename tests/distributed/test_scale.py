@@ -1,0 +1,87 @@
+"""Many ranks in one process: 64 threads with real numbers, and a fake group of 1,024."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+import shardopt
+from shardopt.check.collectives import Collectives
+from shardopt.check.pool import Pools
+from tests.support.shards import SHAPES, place, step_shards
+
+GRIDS = {
+    "Shampoo": ((64,), lambda ndim: [Shard(0)]),
+    "Kron": ((2, 8, 4), lambda ndim: [Replicate(), Shard(0), Shard(ndim - 1)]),
+}
+# With Shampoo's blocks these are more units than ranks, and for Kron fewer.
+MANY = [*SHAPES[4:], (130, 120)]
+
+
+def carry_bytes(_, ranks):
+    """The simulated wire of an all-to-all. PyTorch's own takes a second a call at this size."""
+    sent = [np.split(data.numpy(), np.cumsum(sizes)[:-1]) for _, data, _, sizes in ranks]
+    for index, (received, _, sizes, _) in enumerate(ranks):
+        assert [len(parts[index]) for parts in sent] == sizes
+        received.numpy()[:] = np.concatenate([parts[index] for parts in sent])
+
+
+def on_64_threads():
+    from torch.testing._internal.distributed import multi_threaded_pg as threaded
+
+    dist.destroy_process_group()
+    wanted = {name: step_shards(name, steps=3, shapes=MANY) for name in GRIDS}
+    torch._C._distributed_c10d._set_thread_isolation_mode(True)
+    threaded._install_threaded_pg()
+    threaded.AllToAllBase.work = carry_bytes
+    store = dist.HashStore()
+
+    def rank(index):
+        try:
+            torch.set_num_threads(1)
+            dist.init_process_group("threaded", rank=index, world_size=64, store=store)
+            same = []
+            for name, (grid, placements) in GRIDS.items():
+                mesh = init_device_mesh("cpu", grid)
+                got = step_shards(name, mesh, placements, steps=3, shapes=MANY)
+                parts = (place(whole, mesh, placements).to_local() for whole in wanted[name])
+                same += map(torch.equal, got, parts)
+        except BaseException as error:
+            threaded.ProcessLocalGroup.exception_handle(error)  # wakes the others
+            raise
+        return same
+
+    with ThreadPoolExecutor(64) as threads:
+        return list(threads.map(rank, range(64)))
+
+
+def test_64_ranks_give_the_one_process_weights():
+    with contextlib.closing(Pools()) as pools:
+        assert pools.run(1, on_64_threads) == [[[True] * 2 * len(MANY)] * 64]
+
+
+def on_a_fake_group():
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.destroy_process_group()
+    dist.init_process_group("fake", rank=5, world_size=1024, store=FakeStore())
+    mesh = init_device_mesh("cpu", (1024,))
+    shard = lambda: DTensor.from_local(torch.randn(1, 8), mesh, [Shard(0)], run_check=False)  # noqa: E731
+    params = [nn.Parameter(shard()) for _ in range(12)]
+    optimizer = shardopt.optim.Muon(params)
+    for param in params:
+        param.grad = shard()
+    with Collectives() as seen:
+        optimizer.step()
+    owned = [own["momentum_buffer"] for own in optimizer.state.values()]
+    return len(seen.names), [tuple(m.shape) for m in owned if len(m)]
+
+
+def test_a_rank_of_1024_steps_its_own_matrix_in_two_collectives():
+    with contextlib.closing(Pools()) as pools:
+        assert pools.run(1, on_a_fake_group) == [(2, [(1024, 8)])]

@@ -1,0 +1,158 @@
+"""A GPU's way of stepping, with equal matrices stacked and refreshes made of products."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.profiler import profile
+
+from shardopt.optim import SOAP, Kron, Muon, Shampoo
+from tests.optim import papers
+from tests.support.batching import as_on_a_gpu
+
+OPTIONS = {
+    SOAP: {"precondition_frequency": 3, "normalize_grads": True},
+    Shampoo: {"precondition_frequency": 3},
+    Kron: {"preconditioner_update_probability": 0.5},
+    Muon: {},
+}
+
+
+@pytest.fixture(autouse=True)
+def batched():
+    with as_on_a_gpu():
+        yield
+
+
+def awkward_gradient(step, member):
+    """Members start late, pause, and have bad steps, so that their counts drift apart."""
+    grad = torch.randn(6, 6, generator=torch.Generator().manual_seed(10 * step + member))
+    if (member, step) in ((1, 0), (1, 7), (3, 4), (3, 5)):
+        grad[2, 2] = torch.nan
+    return None if (member, step) in ((2, 0), (2, 1), (4, 7)) else grad * (member != 5)
+
+
+def run_members(cls, members, device):
+    named = [
+        (f"w{m}", nn.Parameter(torch.ones(6, 6, dtype=torch.float64, device=device)))
+        for m in members
+    ]
+    optimizer = cls(named, lr=0.02, **OPTIONS[cls])
+    for step in range(11):
+        for member, (_, param) in zip(members, named, strict=True):
+            grad = awkward_gradient(step, member)
+            param.grad = None if grad is None else grad.to(param)
+        optimizer.step()
+    return [param.detach() for _, param in named], optimizer
+
+
+@pytest.mark.filterwarnings("ignore:skipped a step", "ignore:none of this optimizer")
+@pytest.mark.parametrize("cls", OPTIONS)
+def test_members_of_a_stack_do_not_affect_each_other(cls, device):
+    together, optimizer = run_members(cls, range(6), device)
+    apart = [run_members(cls, [member], device)[0][0] for member in range(6)]
+    torch.testing.assert_close(together, apart, rtol=0, atol=1e-9)
+    assert [own["skipped"] for own in optimizer.stats().values()] == [0, 2, 0, 2, 0, 0]
+    first_tensors = [
+        next(t for t in own.values() if t is not None and t.ndim == 2)
+        for own in optimizer.state.values()
+    ]
+    assert len({tensor.untyped_storage().data_ptr() for tensor in first_tensors}) == 1
+
+
+def test_a_skip_that_was_not_looked_at_is_reported_at_the_next_refresh(device):
+    weight = nn.Parameter(torch.ones(4, 4, device=device))
+    optimizer = SOAP([("w", weight)], precondition_frequency=3)
+    for scale in (1, torch.nan, 1):
+        weight.grad = scale * torch.randn_like(weight)
+        optimizer.step()
+    with pytest.warns(UserWarning, match="skipped a step of w"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_goes_on_alike_and_saves_what_it_has_become(clone):
+    _, optimizer = run_members(Shampoo, [0, 6], "cpu")
+    saved = []
+    for each in (clone(optimizer), optimizer):
+        for param in each.param_groups[0]["params"]:
+            param.grad = awkward_gradient(20, 0).to(param)
+        each.step()
+        saved.append(each.state_dict()["state"])
+    torch.testing.assert_close(*saved, rtol=0, atol=0)
+
+
+def refreshed(cls, factors, device):
+    """The state after a refresh of these factors, and the LAPACK routines that it called."""
+    params = [nn.Parameter(torch.zeros(len(f), len(f) + 1, device=device)) for f in factors]
+    options = {"precondition_frequency": 1, "one_sided": True, "shampoo_beta": 0.5}
+    optimizer = cls(params, **options)
+    for step in range(2):
+        before = [optimizer.state[param].get("basis_0", param).clone() for param in params]
+        for param, factor in zip(params, factors, strict=True):
+            param.grad = torch.randn_like(param) * (step == 0)
+            optimizer.state[param]["factor_0"].copy_(2 * step * factor)  # the step halves it
+        with profile() as profiler:
+            optimizer.step()
+    called = {event.name for event in profiler.events()} & {"aten::geqrf", "aten::linalg_eigh"}
+    return [optimizer.state[param] for param in params], before, called
+
+
+def spectrum(values):
+    basis = torch.linalg.qr(torch.randn(len(values), len(values), dtype=torch.float64)).Q
+    matrix = (basis * values @ basis.T).float()
+    return (matrix + matrix.T) / 2
+
+
+SIDE = 150  # past two leaves of the recursion, and not a multiple of one
+HARD = [torch.logspace(0, -12, SIDE), 1e-20 * (torch.arange(SIDE) < 3), 1e20 * torch.rand(SIDE)]
+
+
+def test_bases_by_products_match_householder_and_survive_low_rank(device):
+    factors = [spectrum(values.double()) for values in (torch.logspace(0, -2, SIDE), *HARD)]
+    states, before, called = refreshed(SOAP, factors, device)
+    assert not called
+    for factor, state, old in zip(factors, states, before, strict=True):
+        factor, old, new = (x.to("cpu", torch.float64) for x in (factor, old, state["basis_0"]))
+        torch.testing.assert_close(new.T @ new, torch.eye(SIDE).double(), rtol=0, atol=1e-4)
+        order = (old * (factor @ old)).sum(0).argsort(descending=True)
+        wanted = torch.linalg.qr(factor @ old[:, order]).Q
+        assert (wanted * new).sum(0)[:3].abs().min() > 0.9999
+
+
+def test_roots_by_products_match_eigh_and_survive_low_rank(device):
+    factors = [spectrum(values.double()) for values in (torch.logspace(0, -2, SIDE), *HARD)]
+    states, _, called = refreshed(Shampoo, factors, device)
+    assert not called
+    for factor, state in zip(factors, states, strict=True):
+        values, vectors = torch.linalg.eigh(factor.div(0.75).double())
+        wanted = vectors * (values + 1e-12 + 2**-22 * values.norm()) ** -0.5 @ vectors.T
+        assert (state["root_0"].cpu() - wanted).norm() < 1e-3 * wanted.norm()
+
+
+@pytest.mark.parametrize(
+    ("cls", "bad"), [(SOAP, torch.zeros(8, 8)), (Shampoo, torch.linspace(-1e-3, 1, 8).diag())]
+)
+def test_a_member_that_fails_the_check_falls_back_on_lapack(cls, bad, device):
+    states, _, called = refreshed(cls, [spectrum(torch.rand(8).double() + 1), bad], device)
+    assert called
+    if cls is SOAP:
+        for basis in (state["basis_0"].cpu() for state in states):
+            torch.testing.assert_close(basis.T @ basis, torch.eye(8))
+    else:
+        wanted = (bad.diag().clamp(min=0) / 0.75 + 1e-12).pow(-0.5).diag()
+        torch.testing.assert_close(states[1]["root_0"].cpu(), wanted)
+
+
+@pytest.mark.parametrize("cls", [SOAP, Shampoo])
+def test_fp32_refreshes_by_products_follow_the_paper(cls, device):
+    grads = list(torch.randn(11, 7, 7, dtype=torch.float64))
+    weight = nn.Parameter(torch.zeros(7, 7, device=device))
+    optimizer = cls([weight], lr=0.02, weight_decay=0, precondition_frequency=3)
+    for grad in grads:
+        weight.grad = grad.to(weight)
+        optimizer.step()
+    wanted = -0.02 * sum(u for u in getattr(papers, cls.algorithm)(grads) if u is not None)
+    torch.testing.assert_close(weight.detach().cpu().double(), wanted, rtol=0, atol=1e-4)
