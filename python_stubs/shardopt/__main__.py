@@ -1,65 +1,50 @@
+"""Without a command, prints what a bug report needs."""
+
 import argparse
-import ast
+import platform
 import sys
-from typing import Any
+from importlib import metadata
 
-from shardopt.check.layouts import LAYOUTS
-from shardopt.check.pool import RankError
-from shardopt.check.run import Trial, check, load_class
+import torch
+import torch.distributed as dist
+
+from shardopt import _library
+from shardopt.check import command as check
+from shardopt.forecast import command as plan
+
+COMMANDS = {
+    "check": (check, "run an optimizer under each layout, and compare with one process"),
+    "plan": (plan, "show what an optimizer will ask of each rank of a mesh"),
+}
 
 
-def _option(text: str) -> tuple[str, Any]:
-    name, _, value = text.partition("=")
-    try:
-        return name, ast.literal_eval(value)
-    except (ValueError, SyntaxError):
-        return name, value
+def describe_build() -> str:
+    build = _library.read_build()
+    back_ends = [f"cpu ({torch.backends.cpu.get_cpu_capability()})"]
+    back_ends += ["cuda"] * _library.has_cuda_back_end(build)
+    gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    facts = {
+        "shardopt": metadata.version("shardopt"),
+        "built with": f"torch {build['torch']}, CUDA {build['cuda'] or 'none'}",
+        "running on": f"torch {torch.__version__}, CUDA {torch.version.cuda or 'none'}",
+        "python": f"{platform.python_version()} on {platform.platform()}",
+        "back ends": ", ".join(back_ends),
+        "collectives": ", ".join(filter(dist.is_backend_available, ("gloo", "nccl"))),
+        "GPUs": ", ".join(gpus) or "none",
+    }
+    return "\n".join(f"{name:13}{value}" for name, value in facts.items())
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m shardopt")
-    commands = parser.add_subparsers(dest="command", required=True)
-    command = commands.add_parser(
-        "check", help="run an optimizer under each layout, and compare with one process"
-    )
-    command.add_argument("target", metavar="package:OptimizerClass")
-    command.add_argument(
-        "--option",
-        type=_option,
-        action="append",
-        default=[],
-        metavar="NAME=VALUE",
-        help="an argument for the constructor, such as lr=0.01",
-    )
-    command.add_argument(
-        "--layouts",
-        nargs="+",
-        choices=LAYOUTS,
-        default=list(LAYOUTS),
-        metavar="NAME",
-        help=", ".join(LAYOUTS),
-    )
-    command.add_argument("--steps", type=int, default=12)
-    command.add_argument("--tolerance", type=float, default=1e-6)
-    command.add_argument(
-        "--judge",
-        choices=["distribute", "as-is", "both"],
-        default="distribute",
-        help="the columns whose mismatch makes the exit status 1",
-    )
+    parser = argparse.ArgumentParser(prog="python -m shardopt", description=__doc__)
+    commands = parser.add_subparsers(dest="command")
+    for name, (command, summary) in COMMANDS.items():
+        command.add_arguments(commands.add_parser(name, help=summary, description=summary))
     arguments = parser.parse_args()
-    if arguments.steps < 1:
-        parser.error("--steps must be at least 1")
-    try:
-        load_class(arguments.target)
-    except (ImportError, ValueError) as error:
-        parser.error(str(error))
-    trial = Trial(arguments.target, dict(arguments.option), arguments.steps, matrices_only=False)
-    try:
-        return 0 if check(trial, arguments.layouts, arguments.tolerance, arguments.judge) else 1
-    except RankError as error:
-        print(f"{arguments.target} fails in one process, on {error}", file=sys.stderr)
-        return 2
+    if arguments.command is None:
+        print(describe_build())
+        return 0
+    return int(COMMANDS[arguments.command][0].run(arguments, commands.choices[arguments.command]))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""`python -m shardopt plan`: what an optimizer will ask of each rank, before any is started."""
