@@ -9,7 +9,7 @@ CXX_FILES := $(shell find $(CXX_DIRS) -name '*.cpp' -o -name '*.h' -o -name '*.c
 
 FRAMEWORKS ?= $(patsubst tests/frameworks/%/requirements.txt,%,$(wildcard tests/frameworks/*/requirements.txt))
 
-.PHONY: build train test test-integrations sanitize benchmark lint format clean
+.PHONY: build train test test-integrations sanitize benchmark benchmark-ops dist lint format clean
 
 build: $(BUILD)/installed
 	cmake --build $(BUILD)
@@ -35,8 +35,14 @@ sanitize: $(VENV)/build.group
 	cmake --build build/sanitize --target kernel_tests
 	build/sanitize/tests/kernels/kernel_tests --gtest_brief=1
 
-benchmark: build
+benchmark: build $(VENV)/peers.group $(VENV)/heavyball3
+	PYTHONPATH=$(VENV)/heavyball3 python -m benchmarks.steps $(ARGS)
+
+benchmark-ops: build
 	python -m benchmarks.ops $(ARGS)
+
+dist: $(VENV)/dist.group
+	python -m build --no-isolation
 
 lint: build $(VENV)/lint.group
 	ruff check .
