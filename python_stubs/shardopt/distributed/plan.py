@@ -33,10 +33,11 @@ class Unit:
         self.wire_bytes = self.box.numel * self.weight.state_dtype.itemsize
 
 
-def assign_owners(units: Sequence[Unit], ranks: int) -> None:
+def assign_owners(units: Sequence[Unit], ranks: int, first: int = 0) -> None:
     """Gives each unit without an owner, largest first, to the rank that has the least so far.
 
-    A load is a share of the time, plus a little of a share of the memory.
+    A load is a share of the time, plus a little of a share of the memory. Ties go to the rank
+    `first`, and then to those after it.
     """
     per_flop = 1 / (sum(unit.flops for unit in units) or 1)
     per_byte = MEMORY_WEIGHT / (sum(unit.state_bytes for unit in units) or 1)
@@ -47,10 +48,11 @@ def assign_owners(units: Sequence[Unit], ranks: int) -> None:
             waiting.append((load, unit))
         else:
             loads[unit.owner] += load
-    heap = sorted(zip(loads, range(ranks), strict=True))
+    heap = sorted((load, (rank - first) % ranks) for rank, load in enumerate(loads))
     for load, unit in sorted(waiting, key=itemgetter(0), reverse=True):
-        least, unit.owner = heap[0]
-        heapq.heapreplace(heap, (least + load, unit.owner))
+        least, turn = heap[0]
+        unit.owner = (first + turn) % ranks
+        heapq.heapreplace(heap, (least + load, turn))
 
 
 def bucket_bytes(device: torch.device) -> int:

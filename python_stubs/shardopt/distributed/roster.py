@@ -1,5 +1,6 @@
 """An optimizer's weights and units, agreed among the ranks and sorted into exchanges."""
 
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
@@ -66,7 +67,9 @@ class Roster:
         for key in sorted({_key(weight) for weight in fresh}):
             weights = sorted((w for w in self.units if _key(w) == key), key=lambda w: w.name)
             units = [unit for weight in weights for unit in self.units[weight]]
-            plan.assign_owners(units, len(key[0]))
+            # Optimizers of one weight each, as in a backward pass, must not all choose one rank.
+            first = zlib.crc32(weights[0].name.encode()) if len(self.units) == 1 else 0
+            plan.assign_owners(units, len(key[0]), first)
             self.exchanges[key] = Exchange(weights, units, self.holders, self.channels)
 
     def gather(self, own: Mapping[Weight, T]) -> dict[Weight, list[T]]:
