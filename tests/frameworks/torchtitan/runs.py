@@ -55,6 +55,7 @@ def _config_0_4(name, degrees, rows):
     microbatches = rows if "pipeline_parallel_degree" in degrees else 1
     example = importlib.import_module("examples.frameworks.titan_0_4")
     config = getattr(example, name)(CONTEXT, **degrees, num_pp_microbatches=microbatches)
+    config.parallelism.pipeline_parallel_schedule = "Interleaved1F1B"  # as in 0.3's debug Llama
     config.training.disable_cuda_graphs = True
     config.training.num_tokens_per_microbatch_per_dp_rank = rows * CONTEXT // microbatches
     return config, config.model, config.optim, config.checkpointer
