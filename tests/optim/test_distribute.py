@@ -39,6 +39,29 @@ def test_a_class_that_draws_random_numbers_is_the_same_on_every_layout():
         assert_same(ranks.run(size, train, "kron_torch/Kron", layout), wanted, layout)
 
 
+class Anchored(torch.optim.SGD):
+    """Pulls the weights toward those that its constructor saw."""
+
+    def __init__(self, params, **options):
+        super().__init__(params, **options)
+        for param in self.param_groups[0]["params"]:
+            self.state[param]["anchor"] = param.detach().clone()
+
+    @torch.no_grad()
+    def step(self):
+        for param in self.param_groups[0]["params"]:
+            param.lerp_(self.state[param]["anchor"], 0.25)
+        super().step()
+
+
+def anchored(layout):
+    return Training(shardopt.distribute(Anchored) if layout else Anchored, "", layout).run(range(3))
+
+
+def test_a_constructor_that_copies_the_weights_sees_the_real_ones():
+    assert_same(ranks.run(2, anchored, "fsdp2"), ranks.run(1, anchored, None)[0])
+
+
 def schedule_free(layout, distributed):
     cls = pytorch_optimizer.ScheduleFreeAdamW
     training = Training(shardopt.distribute(cls) if distributed else cls, "", layout)

@@ -69,8 +69,11 @@ class Call:
     def work(self, units: Mapping[Unit, Sequence[Tensor]]) -> Note:
         note = Note.NONE
         for unit, (grad, value) in units.items():
-            param = self.optimizer._owned[unit.weight].param
-            param.copy_(value)
+            owned = self.optimizer._owned
+            param = owned[unit.weight].param.copy_(value)
+            if owned[unit.weight].is_unused:  # built on zeros, but a constructor may copy weights
+                del owned[unit.weight]
+                owned[unit.weight] = self.optimizer._instantiate(unit.weight, param)
             if self.with_gradients:  # a copy, since the instance may keep it
                 param.grad = grad.to(param.dtype, copy=True)
             if self._call(unit.weight):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
-from shardopt._torch_private import clear_state_dict_hooks, tree_leaves
+from shardopt._torch_private import clear_state_dict_hooks, local_of, tree_leaves
 from shardopt.distributed import checkpoint
 from shardopt.distributed.boxes import Box
 from shardopt.distributed.checkpoint import Spread
@@ -154,15 +154,17 @@ class Distributed(ShardedOptimizer):
         self._show_state(weight, {"instance": []})
         is_mine = self._roster.owned(weight) or (weight.is_plain and 0 not in weight.shape)
         if is_mine and not weight.param.is_meta:
-            self._owned[weight] = self._instantiate(weight, scratch=False)
+            self._owned[weight] = self._instantiate(
+                weight, weight.param if weight.is_plain else None
+            )
 
     def __getstate__(self) -> NoReturn:
         raise TypeError("a distributed optimizer cannot be copied or pickled; use its state_dict()")
 
-    def _instantiate(self, weight: Weight, scratch: bool) -> Owned:
-        param = weight.param
-        if scratch or not weight.is_plain:
-            param = nn.Parameter(torch.zeros(weight.shape, dtype=param.dtype, device=param.device))
+    def _instantiate(self, weight: Weight, param: Tensor | None) -> Owned:
+        """Without a `param`, on zeros."""
+        if param is None:
+            param = nn.Parameter(local_of(weight.param).new_zeros(weight.shape))
         options, named, first_options = self._given[weight]
         members = [(weight.name, param) if named else param]
         args, kwargs = self._arguments
@@ -199,7 +201,7 @@ class Distributed(ShardedOptimizer):
         stepped yet, so their sizes cannot depend on how far the state has been built.
         """
         if weight not in self._rooms:
-            scratch = self._instantiate(weight, scratch=True)
+            scratch = self._instantiate(weight, None)
 
             def random_step(instance: Optimizer) -> None:
                 scratch.param.grad = torch.randn_like(scratch.param)

@@ -62,6 +62,7 @@ class Owned:
         self.seen_options = seen
         self.seen_attributes = attributes
         self.skipped = 0
+        self.is_unused = True
         self._note_place()
 
     def _note_place(self) -> None:
@@ -83,6 +84,7 @@ class Owned:
             torch.default_generator.manual_seed(seed)
             if device.type == "cuda":
                 torch.cuda.default_generators[device.index].manual_seed(seed)
+            self.is_unused = False
             method(self.optimizer)
         self._note_place()
 
@@ -127,6 +129,7 @@ class Owned:
     def restore(self, contents: dict[str, Any]) -> None:
         optimizer = self.optimizer
         optimizer.state.clear()
+        self.is_unused = False
         self._note_place()
         for key, state in contents["state"]:
             optimizer.state[self._rekeyed(key, *contents["addresses"])] = state
