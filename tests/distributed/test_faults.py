@@ -215,6 +215,24 @@ def test_adamw_alone_sends_nothing():
     assert ranks.run(2, only_adamw) == [[], []]
 
 
+def with_a_private_matrix_on_one_rank(shape):
+    named = [("shared", nn.Parameter(sharded(torch.ones(shape))))]
+    named += [("private", nn.Parameter(torch.ones(3, 3)))] * dist.get_rank()
+    optimizer = shardopt.optim.Muon(named, lr=0.1)
+    for mode in (True, False):  # what the first step makes must serve outside inference mode
+        for _, param in named:
+            param.grad = torch.ones_like(param)
+        with torch.inference_mode(mode):
+            optimizer.step()
+    return {"shared": named[0][1].detach().full_tensor()}
+
+
+@pytest.mark.parametrize("shape", [(4,), (4, 4)])
+def test_ranks_with_different_private_parameters_share_one_plan(shape):
+    results = [ranks.run(size, with_a_private_matrix_on_one_rank, shape) for size in (2, 1)]
+    assert_same(results[0], results[1][0])
+
+
 class Fragile(torch.optim.SGD):
     kills = False
 

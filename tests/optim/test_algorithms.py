@@ -173,3 +173,17 @@ def test_random_numbers_follow_the_seed_and_the_parameter_but_not_torchs_stream(
     torch.manual_seed(7)
     assert torch.equal(run(Kron, grads), first)
     assert not torch.equal(run(Kron, grads, seed=1), first)
+
+
+def test_shampoo_goes_on_preconditioning_when_its_interval_grows():
+    def final(start):
+        torch.manual_seed(0)
+        weight = nn.Parameter(torch.ones(5, 5))
+        optimizer = Shampoo([weight], precondition_frequency=2, start_preconditioning_step=start)
+        for step in range(6):
+            weight.grad = torch.randn(5, 5)
+            optimizer.step()
+            optimizer.param_groups[0]["precondition_frequency"] = 2 if step < 2 else 100
+        return weight
+
+    assert torch.equal(final(None), final(2))

@@ -61,6 +61,14 @@ def test_resumes_on_another_layout(name, before, after, way, tmp_path):
     assert_same(resume(name, before, after, way, tmp_path), uninterrupted(name))
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_ours_and_a_distributed_class_move_from_every_layout_to_one_process(layout, tmp_path):
+    size = LAYOUTS[layout].world_sizes[0]
+    for name in ("Muon", "torch.optim/Adagrad"):
+        got = resume(name, (layout, size), (None, 1), "named", tmp_path / name, saved_at=2)
+        assert_same(got, uninterrupted(name), name)
+
+
 @pytest.mark.parametrize("way", saving.WAYS)
 @pytest.mark.parametrize("name", ["SOAP", "0.18:ForeachPSGDKron", "3:SOAP"])
 def test_every_way_of_saving(name, way, tmp_path):

@@ -68,7 +68,7 @@ def build(cls, device, **options):
     params = [nn.Parameter(torch.randn(s, dtype=dtype, device=device)) for s, dtype in kinds]
     for param in params:
         param.grad = torch.randn_like(param)
-    return params, cls(params, torch.tensor(0.1, device=device), **SCHEDULES[cls][0], **options)
+    return params, cls(params, torch.tensor(0.1, device=device), **SCHEDULES[cls][0] | options)
 
 
 def train(cls, device, replaying):
@@ -113,6 +113,7 @@ def test_a_replay_fails_when_a_refresh_is_due_and_after_a_load():
         (Muon, {}, 0, "not stepped yet"),
         (Shampoo, {}, 2, "not started"),
         (SOAP, {"stagger": True}, 2, "stagger"),
+        (Kron, {"preconditioner_update_probability": None}, 2, "follow a schedule"),
     ],
 )
 def test_a_step_that_is_not_steady_cannot_be_captured(cls, options, steps, cause):
@@ -120,4 +121,13 @@ def test_a_step_that_is_not_steady_cannot_be_captured(cls, options, steps, cause
     for _ in range(steps):
         optimizer.step()
     with pytest.raises(RuntimeError, match=f"cannot capture.*{cause}"):
+        capture(optimizer, torch.device("cpu"))
+
+
+@pytest.mark.filterwarnings("ignore:skipped a step")
+def test_a_skipped_first_step_has_not_started_the_basis():
+    params, optimizer = build(SOAP, torch.device("cpu"))
+    params[0].grad.fill_(torch.nan)
+    optimizer.step()
+    with pytest.raises(RuntimeError, match="have not started"):
         capture(optimizer, torch.device("cpu"))

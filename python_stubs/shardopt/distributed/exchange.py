@@ -105,6 +105,7 @@ class Exchange:
                 self.wholes[unit] = [typed(memory, start, dtype, unit.box) for start in starts]
                 offset = starts.stop
 
+    @torch.inference_mode(False)
     def _allocate(self) -> None:
         def in_wholes(transfers: Sequence[Transfer]) -> list[Tensor]:
             return [t.box.of(self.wholes[t.unit][t.channel], t.unit.box) for t in transfers]

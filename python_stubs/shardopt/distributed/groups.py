@@ -56,14 +56,14 @@ def gather(ranks: Ranks, value: T) -> list[T]:
     return gather_from(group_for(ranks), value) if len(ranks) > 1 else [value]
 
 
-def all_same(ranks: Ranks, text: str, device: torch.device) -> bool:
-    """In one small collective, however many ranks there are."""
+def compare(ranks: Ranks, text: str, flag: bool, device: torch.device) -> tuple[bool, bool]:
+    """Whether all the ranks have this text, and whether any has the flag. One small collective."""
     if len(ranks) == 1:
-        return True
+        return True, flag
     digest = int.from_bytes(hashlib.blake2b(text.encode(), digest_size=7).digest(), "little")
-    extremes = torch.tensor([digest, -digest], device=device)
+    extremes = torch.tensor([digest, -digest, flag], device=device)
     dist.all_reduce(extremes, dist.ReduceOp.MAX, group_for(ranks))
-    return extremes.tolist() == [digest, -digest]
+    return extremes[:2].tolist() == [digest, -digest], bool(extremes[2])
 
 
 def product_of(axes: Iterable[ProcessGroup]) -> Ranks:

@@ -47,6 +47,7 @@ class Roster:
         self.units: dict[Weight, Sequence[Unit]] = {}
         self.holders: dict[str, Holders] = {}
         self.exchanges: dict[tuple[groups.Ranks, str], Exchange] = {}
+        self._has_units: dict[tuple[groups.Ranks, str], bool] = {}  # on any rank, in any exchange
 
     def add(self, fresh: Mapping[Weight, Sequence[Unit]], listed: Iterable[Weight]) -> None:
         """Collective. The ranks of `listed` compare notes too. Units keep the owners they have."""
@@ -54,7 +55,9 @@ class Roster:
         for key in sorted(wires):  # so that ranks in several groups meet in the same order
             ranks, own = key[0], {w.name: w for w in fresh if _key(w) == key}
             claims = {name: _describe(weight, fresh[weight]) for name, weight in own.items()}
-            if not groups.all_same(ranks, repr(sorted(claims.items())), wires[key]):
+            text, has_units = repr(sorted(claims.items())), any((self.units | dict(fresh)).values())
+            same, self._has_units[key] = groups.compare(ranks, text, has_units, wires[key])
+            if not same:
                 _check_agreement(ranks, groups.gather(ranks, claims))
             deduced = {name: holders.deduce(weight) for name, weight in own.items()}
             asked = {n: [p.box for p in own[n].pieces] for n in own if deduced[n] is None}
@@ -68,7 +71,7 @@ class Roster:
             weights = sorted((w for w in self.units if _key(w) == key), key=lambda w: w.name)
             units = [unit for weight in weights for unit in self.units[weight]]
             # Optimizers of one weight each, as in a backward pass, must not all choose one rank.
-            first = zlib.crc32(weights[0].name.encode()) if len(self.units) == 1 else 0
+            first = zlib.crc32(weights[0].name.encode()) if len(weights) == 1 else 0
             plan.assign_owners(units, len(key[0]), first)
             self.exchanges[key] = Exchange(weights, units, self.holders, self.channels)
 
@@ -102,10 +105,10 @@ class Roster:
 
     def run(self, inputs: Mapping[Weight, Inputs], job: Job, also_alone: bool = True) -> Note:
         """Without `also_alone`, the weights that no other rank shares are left to the caller."""
-        note, agree = Note.NONE, any(self.units.values())
-        for (ranks, _), exchange in sorted(self.exchanges.items()):
-            if also_alone or len(ranks) > 1:
-                note |= exchange.run(inputs, job, agree)
+        note = Note.NONE
+        for key, exchange in sorted(self.exchanges.items()):
+            if also_alone or exchange.group:
+                note |= exchange.run(inputs, job, agree=self._has_units[key])
         return note
 
 

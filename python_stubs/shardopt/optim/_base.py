@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
+import torch
 from torch import nn
 from torch.distributed import ProcessGroup
 
@@ -14,7 +15,7 @@ from shardopt.distributed.plan import Unit
 from shardopt.distributed.roster import Roster
 from shardopt.distributed.weights import Weight, unpack
 from shardopt.optim._common import Group, Params, sort_by_name
-from shardopt.optim._cost import PASSES_PER_ENTRY, Cost
+from shardopt.optim._cost import PASSES_PER_ENTRY, TYPICAL_INTERVAL, Cost
 from shardopt.optim._matching import Entry, Header
 from shardopt.optim._matrices import matrix_boxes, matrix_shape
 from shardopt.optim._options import check_options
@@ -66,6 +67,10 @@ class MatrixOptimizer(ShardedOptimizer):
         return None
 
     def _refresh_interval(self, step: int, options: Group) -> float:
+        return math.inf
+
+    def _fixed_interval(self, options: Group) -> float | None:
+        """None if it follows a schedule."""
         return math.inf
 
     def __init__(
@@ -139,7 +144,8 @@ class MatrixOptimizer(ShardedOptimizer):
                 f"of state; set {limit} to at most {MAX_SIDE}, or give it algorithm='adamw'"
             )
         cost = self._cost(shape, sides, options)
-        cost = cost._replace(step=cost.step + PASSES_PER_ENTRY * math.prod(shape))
+        interval = (self._fixed_interval(options) or TYPICAL_INTERVAL) if cost.refresh else 1
+        cost = Cost(cost.step + PASSES_PER_ENTRY * math.prod(shape), cost.refresh, interval)
         return Matrix({"counts": COUNTS, **slots}, cost, size)
 
     def _cut(self, weight: Weight, options: Group) -> dict[Unit, Matrix]:
@@ -170,10 +176,11 @@ class MatrixOptimizer(ShardedOptimizer):
 
     def _update(self) -> None:
         if self._step is None:
-            self._step = Step(self)
-            device = self._step.batched_device
-            if device and not (self._replays and self._replays.count.device == device):
-                self._replays = Replays(device)
+            with torch.inference_mode(False):  # what is made here outlives this step
+                self._step = Step(self)
+                device = self._step.batched_device
+                if device and not (self._replays and self._replays.count.device == device):
+                    self._replays = Replays(device)
         self._step.run(self._replays if self._step.batched_device else None)
 
     def _forget_step(self) -> None:

@@ -13,7 +13,7 @@ TYPICAL_INTERVAL = 10
 class Cost(NamedTuple):
     step: float
     refresh: float = 0
-    interval: float = TYPICAL_INTERVAL
+    interval: float = 1
 
     @property
     def mean(self) -> float:

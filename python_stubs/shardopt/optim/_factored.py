@@ -3,7 +3,6 @@
 from shardopt.distributed.boxes import Shape
 from shardopt.optim._base import MatrixOptimizer
 from shardopt.optim._common import Group
-from shardopt.optim._cost import TYPICAL_INTERVAL
 from shardopt.optim._state import Slot
 
 
@@ -27,11 +26,6 @@ def factor_numbers(options: Group, *others: str) -> dict[str, float]:
     return numbers | {name: options[name] for name in ("eps", *others)}
 
 
-def planned_interval(options: Group) -> float:
-    frequency = options["precondition_frequency"]
-    return TYPICAL_INTERVAL if callable(frequency) else float(frequency)
-
-
 class FactoredOptimizer(MatrixOptimizer):
     def _block_size(self, options: Group) -> int | None:
         return options["max_precond_dim"] if options["blocking"] else None
@@ -39,3 +33,7 @@ class FactoredOptimizer(MatrixOptimizer):
     def _refresh_interval(self, step: int, options: Group) -> float:
         frequency = options["precondition_frequency"]
         return float(frequency(step) if callable(frequency) else frequency)
+
+    def _fixed_interval(self, options: Group) -> float | None:
+        frequency = options["precondition_frequency"]
+        return None if callable(frequency) else float(frequency)

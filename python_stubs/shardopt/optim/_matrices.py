@@ -8,7 +8,6 @@ from shardopt.distributed import boxes
 from shardopt.distributed.boxes import Box, Shape
 from shardopt.optim._common import Group
 
-
 _grid = functools.lru_cache(maxsize=64)(boxes.grid)  # the layers of a stack share their boxes
 
 

@@ -31,7 +31,7 @@ def _shapes(state: State) -> list[tuple[int, ...]]:
 class Stacks:
     """All share a parameter group, a dtype and a device. They are taken in the order given."""
 
-    def __init__(self, states: Mapping[Unit, State], steady_from: int) -> None:
+    def __init__(self, states: Mapping[Unit, State]) -> None:
         # Largest first, so that the scratch memory of the first serves the rest.
         self.units = sorted(states, key=lambda unit: (-unit.wire_bytes, _shapes(states[unit])))
         self.counts = _stacked([states[unit]["counts"] for unit in self.units])
@@ -39,26 +39,28 @@ class Stacks:
         self.tensors: list[Tensor] = []
         for _, run in groupby(self.units, key=lambda unit: _shapes(states[unit])):
             alike = list(run)
-            size = max(1, plan.BATCHED_BUCKET_BYTES // alike[0].wire_bytes) if self.batched else 1
+            # The largest may be a factor, and a refresh needs several times that.
+            largest = max(tensor.nbytes for tensor in states[alike[0]].values())
+            size = max(1, plan.BATCHED_BUCKET_BYTES // largest) if self.batched else 1
             for start in range(0, len(alike), size):
                 members = [states[unit] for unit in alike[start : start + size]]
                 names = (name for name in members[0] if name != "counts")
                 self.tensors += [_stacked([own[name] for own in members]) for name in names]
-        self._steady_from = steady_from
-        self._skips = self.counts[:, SKIPS].tolist()
-        self._starting = list(range(len(self.units)))
-        self.look()
+        self._steps, self._skips = self.counts[:, [STEPS, SKIPS]].T.tolist()
+        self._least_steps = min(self._steps)
 
-    def is_starting(self, grads: Sequence[Tensor | None]) -> bool:
-        """Some matrix's step number still decides what is done to it."""
-        return any(grads[index] is not None for index in self._starting)
+    def is_starting(self, grads: Sequence[Tensor | None], steady_from: int) -> bool:
+        """Some matrix's step number may still decide what is done to it."""
+        pairs = zip(grads, self._steps, strict=True)
+        return self._least_steps < steady_from and any(
+            grad is not None and steps < steady_from for grad, steps in pairs
+        )
 
     def look(self) -> None:
         """Reads the counts, which waits for a GPU, and warns of new skips."""
-        if self._starting:
-            steps = self.counts[:, STEPS].tolist()
-            self._starting = [i for i in self._starting if steps[i] < self._steady_from]
         before, self._skips = self._skips, self.counts[:, SKIPS].tolist()
+        self._steps = self.counts[:, STEPS].tolist()
+        self._least_steps = min(self._steps)
         if before != self._skips:
             for unit, old, new in zip(self.units, before, self._skips, strict=True):
                 if new > old:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -64,11 +65,7 @@ class Step:
         by_kind: dict[Kind, dict[Unit, dict[str, Tensor]]] = defaultdict(dict)
         for unit in units:
             by_kind[self.kinds[unit.weight]][unit] = self.states[unit.weight].matrices[unit]
-        groups = self.optimizer.param_groups
-        return [
-            (kind, Stacks(states, self.optimizer._steady_from(groups[kind[0]])))
-            for kind, states in by_kind.items()
-        ]
+        return [(kind, Stacks(states)) for kind, states in by_kind.items()]
 
     def run(self, replays: Replays | None) -> None:
         self.values = {weight: weight.values() for weight in self.states}
@@ -88,30 +85,38 @@ class Step:
             self.eager_steps += 1
             replays.after_eager_step(self._steps_before_refresh())
 
+    def _has_started(self) -> bool:
+        """A skipped step holds a matrix back, which only its owner knows."""
+        starts = list(map(self.optimizer._steady_from, self.optimizer.param_groups))
+        matrices = (weight for weight, state in self.states.items() if state.slots)
+        owned = chain(self.stacks_alone, *self.stacks_of.values())
+        return all(self.states[w].step >= starts[self.kinds[w][0]] for w in matrices) and not any(
+            stacks.is_starting([stacks.counts] * len(stacks.units), starts[kind[0]])
+            for kind, stacks in owned
+        )
+
     def _begin_capture(self, replays: Replays) -> None:
+        groups = {self.kinds[weight][0] for weight, state in self.states.items() if state.slots}
         causes = {
             "with stagger=True every step refreshes": self.optimizer._stagger,
+            "its refreshes follow a schedule; give it a fixed rate": None
+            in map(self._fixed_interval, groups),
             "its parameters are on several devices": len(self.devices) > 1,
             "a parameter has no gradient here": None in self.grads.values(),
-            "its preconditioners have not started; warm it up until they have": any(
-                state.step < self.optimizer._steady_from(self.optimizer._options(weight))
-                for weight, state in self.states.items()
-                if state.slots
-            ),
+            "its preconditioners have not started; warm it up more": not self._has_started(),
         }
         if cause := next((text for text, holds in causes.items() if holds), None):
             raise _cannot_capture(cause)
         replays.capture(self.states.values())
         self.capture = replays
 
-    def _interval(self, group: int, step: int) -> float:
-        return self.optimizer._refresh_interval(step, self.optimizer.param_groups[group])
+    def _fixed_interval(self, group: int) -> float | None:
+        return self.optimizer._fixed_interval(self.optimizer.param_groups[group])
 
     def _steps_before_refresh(self) -> int:
-        matrices = ((self.kinds[w][0], s) for w, s in self.states.items() if s.slots)
-        clocks = {(group, state.step, state.since_refresh) for group, state in matrices}
+        clocks = {(self.kinds[w][0], s.since_refresh) for w, s in self.states.items() if s.slots}
         return _schedule.steps_before_refresh(
-            (self._interval(group, step + 1), since) for group, step, since in clocks
+            (self._fixed_interval(group) or 1, since) for group, since in clocks
         )
 
     def _advance(self, active: Sequence[Weight]) -> None:
@@ -123,7 +128,8 @@ class Step:
             if not state.slots:
                 continue
             if (key := (self.kinds[weight][0], state.step)) not in intervals:
-                intervals[key] = self._interval(*key)
+                group = self.optimizer.param_groups[key[0]]
+                intervals[key] = self.optimizer._refresh_interval(state.step, group)
             state.since_refresh += 1
             staggered = state.step + _schedule.phase_of(state.stream) if stagger else None
             if _schedule.is_due(intervals[key], state.since_refresh, staggered):
@@ -179,7 +185,7 @@ class Step:
     ) -> None:
         optimizer, group = self.optimizer, self.optimizer.param_groups[kind[0]]
         seeds = [self._refresh_seed(unit, group["seed"]) for unit in stacks.units if self.due]
-        starting = stacks.is_starting(grads)
+        starting = stacks.is_starting(grads, optimizer._steady_from(group))
         algorithm = optimizer.algorithm, optimizer._numbers(group), optimizer._precision
         state = stacks.tensors, stacks.counts
         OPS.step_matrices_(

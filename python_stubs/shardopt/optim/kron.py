@@ -7,7 +7,7 @@ from torch.distributed import ProcessGroup
 from shardopt.distributed.boxes import Shape
 from shardopt.optim._base import MatrixOptimizer
 from shardopt.optim._common import Group, Params, options_from
-from shardopt.optim._cost import TYPICAL_INTERVAL, Cost
+from shardopt.optim._cost import Cost
 from shardopt.optim._state import Slot
 
 
@@ -78,12 +78,14 @@ class Kron(MatrixOptimizer):
         chance = float(probability(step) if callable(probability) else probability)
         return 1 / chance if chance > 0 else math.inf
 
+    def _fixed_interval(self, options: Group) -> float | None:
+        chance = options["preconditioner_update_probability"]
+        return None if chance is None or callable(chance) else 1 / chance
+
     def _cost(self, shape: Shape, sides: Sequence[int], options: Group) -> Cost:
         entries = math.prod(shape)
-        chance = options["preconditioner_update_probability"]
-        interval = TYPICAL_INTERVAL if chance is None or callable(chance) else 1 / chance
         refresh = sum(4 * side * entries + side**3 / 3 for side in sides)
-        return Cost(2 * entries * sum(sides), refresh, interval)
+        return Cost(2 * entries * sum(sides), refresh)
 
     def _numbers(self, options: Group) -> dict[str, float]:
         return {

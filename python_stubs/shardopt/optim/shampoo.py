@@ -11,7 +11,6 @@ from shardopt.optim._factored import (
     FactoredOptimizer,
     factor_numbers,
     factor_slots,
-    planned_interval,
 )
 from shardopt.optim._state import Slot
 
@@ -50,6 +49,11 @@ class Shampoo(FactoredOptimizer):
     ) -> None:
         super().__init__(params, options_from(locals()), model, group)
 
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        # Fixed now, or a longer interval later would turn the preconditioner off again.
+        param_group["start_preconditioning_step"] = self._steady_from(param_group)
+
     def _slots(self, shape: Shape, options: Group) -> dict[str, Slot]:
         moments = {
             "exp_avg": Slot(shape),
@@ -63,7 +67,7 @@ class Shampoo(FactoredOptimizer):
     def _cost(self, shape: Shape, sides: Sequence[int], options: Group) -> Cost:
         entries = math.prod(shape)
         refresh = sum((1 + EIGH_PER_CUBE) * side**3 for side in sides)
-        return Cost(3 * entries * sum(sides), refresh, planned_interval(options))
+        return Cost(3 * entries * sum(sides), refresh)
 
     def _numbers(self, options: Group) -> dict[str, float]:
         return factor_numbers(options, "matrix_eps") | {"steady_from": self._steady_from(options)}

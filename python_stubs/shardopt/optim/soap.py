@@ -11,7 +11,6 @@ from shardopt.optim._factored import (
     FactoredOptimizer,
     factor_numbers,
     factor_slots,
-    planned_interval,
 )
 from shardopt.optim._state import Slot
 
@@ -63,7 +62,7 @@ class SOAP(FactoredOptimizer):
         entries = math.prod(shape)
         # For each side, half a product for its factor and two for the rotations.
         refresh = sum((2 + QR_PER_CUBE) * side**3 + 4 * side * entries for side in sides)
-        return Cost(5 * entries * sum(sides), refresh, planned_interval(options))
+        return Cost(5 * entries * sum(sides), refresh)
 
     def _numbers(self, options: Group) -> dict[str, float]:
         return factor_numbers(options, "correct_bias", "normalize_grads")
