@@ -17,15 +17,40 @@ from shardopt._torch_private import tree_leaves
 from shardopt.optim._common import Group, group_options
 
 OWN_ATTRIBUTES = ("state", "param_groups", "defaults")
+OBJECT = "shardopt_state_dict"  # the only key of what stands for an object in the saved state
 
 
 def _packed(value: Any) -> Any:
-    """NumPy's scalars as Python's, which a `weights_only` load accepts."""
+    """NumPy's scalars as Python's, and objects as their state dicts, for a `weights_only` load."""
+    if hasattr(value, "state_dict"):
+        return {OBJECT: _packed(value.state_dict())}
     if type(value) is dict:
         return {key: _packed(item) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(_packed, value))
     return value.item() if type(value).__module__ == "numpy" and value.ndim == 0 else value
+
+
+def _filled(own: Any, saved: Any, met: set[int]) -> Any:
+    """`saved`, in the very tensors and objects of `own` wherever they fit."""
+    if type(saved) is dict and OBJECT in saved:
+        own.load_state_dict(saved[OBJECT])
+        return own
+    if type(saved) is dict and isinstance(own, dict):
+        return {key: _filled(own.get(key), item, met) for key, item in saved.items()}
+    if type(saved) in (list, tuple) and type(own) is type(saved) and len(own) == len(saved):
+        return type(own)(_filled(*pair, met) for pair in zip(own, saved, strict=True))
+    if isinstance(own, Tensor) and isinstance(saved, Tensor) and id(own) not in met:
+        met.add(id(own))  # two entries may have started as one tensor, and parted since
+        if own.is_contiguous() and (own.shape, own.dtype) == (saved.shape, saved.dtype):
+            return own.copy_(saved)
+    return saved
+
+
+def _has_objects(saved: Any) -> bool:
+    if type(saved) is dict:
+        return OBJECT in saved or any(map(_has_objects, saved.values()))
+    return type(saved) in (list, tuple) and any(map(_has_objects, saved))
 
 
 def _is_data(value: Any) -> bool:
@@ -62,6 +87,8 @@ class Owned:
         self.seen_options = seen
         self.seen_attributes = attributes
         self.skipped = 0
+        # A constructor that builds state may keep hold of it elsewhere, as Meta's Shampoo does.
+        self.loads_in_place = bool(optimizer.state)
         self.is_unused = True
         self._note_place()
 
@@ -116,6 +143,8 @@ class Owned:
         buffer = bytearray(data.numel())
         torch.frombuffer(buffer, dtype=torch.uint8).copy_(data)
         contents: dict[str, Any] = torch.load(io.BytesIO(buffer), place, weights_only=True)
+        if not self.loads_in_place and _has_objects(contents["state"]):
+            raise ValueError("it holds objects that the optimizer's constructor does not make")
         return contents
 
     def _rekeyed(self, key: Any, old_id: int, old_start: int, size: int) -> Any:
@@ -128,11 +157,13 @@ class Owned:
 
     def restore(self, contents: dict[str, Any]) -> None:
         optimizer = self.optimizer
+        built = dict(optimizer.state) if self.loads_in_place else {}
         optimizer.state.clear()
         self.is_unused = False
         self._note_place()
-        for key, state in contents["state"]:
-            optimizer.state[self._rekeyed(key, *contents["addresses"])] = state
+        for saved_key, state in contents["state"]:
+            key = self._rekeyed(saved_key, *contents["addresses"])
+            optimizer.state[key] = _filled(built.get(key), state, set())
         for group, saved in zip(optimizer.param_groups, contents["groups"], strict=True):
             group.update(saved)
         vars(optimizer).update(contents["attributes"])

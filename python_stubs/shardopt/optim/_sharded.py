@@ -4,6 +4,8 @@ docs/checkpoints.md describes the format.
 """
 
 import copy
+import dataclasses
+import enum
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
@@ -193,7 +195,7 @@ class ShardedOptimizer(PlannedOptimizer):
 
     def _saved_options(self, index: int) -> Group:
         options = self.param_groups[index].items()
-        return {n: NOT_SAVED if callable(v) else _copied(v) for n, v in options if n != "params"}
+        return {n: NOT_SAVED if _is_code(v) else _copied(v) for n, v in options if n != "params"}
 
     def _after_hooks(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         for hook in state_dict_hooks(self, "state_dict_post"):
@@ -260,6 +262,11 @@ class ShardedOptimizer(PlannedOptimizer):
             _take_options(self.param_groups[index], free)
         for hook in state_dict_hooks(self, "load_state_dict_post"):
             hook(self)
+
+
+def _is_code(option: Any) -> bool:
+    """Or else an instance of a library's own class, which a `weights_only` load would refuse."""
+    return callable(option) or dataclasses.is_dataclass(option) or isinstance(option, enum.Enum)
 
 
 def _copied(value: Any) -> Any:

@@ -20,7 +20,7 @@ def _stacked(members: Sequence[Tensor]) -> Tensor:
         return members[0].unsqueeze(0)
     stack = torch.stack(list(members))
     for member, view in zip(members, stack, strict=True):
-        member.set_(view)  # type: ignore[call-overload]
+        member.set_(view)
     return stack
 
 

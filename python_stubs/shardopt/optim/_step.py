@@ -71,7 +71,7 @@ class Step:
         self.values = {weight: weight.values() for weight in self.states}
         self.grads = {weight: weight.gradients() for weight in self.states}
         self.due: set[Weight] = set()
-        self.capture = None
+        self.capture: Replays | None = None
         if replays and devices.is_capturing(replays.count.device):
             self._begin_capture(replays)
         elif replays:
@@ -163,7 +163,10 @@ class Step:
         return *rate, group["weight_decay"], steps, places, self.capture and self.capture.count
 
     def _adamw(self, kind: Kind, weights: Sequence[Weight]) -> None:
-        values, grads, states, boxes = [], [], [], []
+        values: list[Tensor] = []
+        grads: list[Tensor] = []
+        states: list[Tensor] = []
+        boxes = []
         for weight in weights:
             state = self.states[weight]
             values += self.values[weight]
