@@ -118,7 +118,9 @@ def parallelize(model: Transformer, layout: str, device: torch.device) -> nn.Mod
     return model
 
 
-def make_optimizer(name: str, lr: float, model: nn.Module, options: argparse.Namespace) -> Any:
+def make_optimizer(
+    name: str, lr: float, model: nn.Module, options: argparse.Namespace, **arguments: Any
+) -> Any:
     if name == "adamw":
         foreach = False if "tp" in options.layout else None  # it cannot mix meshes
         return torch.optim.AdamW(
@@ -144,7 +146,7 @@ def make_optimizer(name: str, lr: float, model: nn.Module, options: argparse.Nam
     if name == "muon":
         extras["adjust_lr_fn"] = "match_rms_adamw"  # so that one rate suits it and AdamW
     classes = {cls.lower(): getattr(shardopt.optim, cls) for cls in shardopt.optim.__all__}
-    return classes[name](model, lr=lr, weight_decay=0.1, **extras)
+    return classes[name](model, lr=lr, weight_decay=0.1, **extras, **arguments)
 
 
 def read_text(path: Path | None) -> bytes:
@@ -188,9 +190,16 @@ class Data:
         return total.item() / dist.get_world_size()
 
 
+class Point(NamedTuple):
+    step: int
+    loss: float  # on the validation text
+    optimizer_seconds: float
+    seconds: float  # of all training so far, without validations and checkpoints
+
+
 class Run(NamedTuple):
     label: str
-    curve: list[list[float]]  # step, validation loss, and seconds in the optimizer so far
+    curve: list[Point]
 
 
 class Checkpoints:
@@ -212,11 +221,11 @@ class Checkpoints:
             dcp.load(state, checkpoint_id=saves[-1].parent)  # type: ignore[attr-defined]
             self.optimizer.load_state_dict(state["optimizer"])
             set_model_state_dict(self.model, state["model"])
-            run.curve[:] = json.loads(state["curve"])
+            run.curve[:] = [Point(*point) for point in json.loads(state["curve"])]
             say(f"{run.label}: resumed from {saves[-1].parent}")
 
     def save(self, run: Run) -> None:
-        target = self.directory / f"step-{int(run.curve[-1][0]):09d}"
+        target = self.directory / f"step-{run.curve[-1].step:09d}"
         dcp.save(self._state(run), checkpoint_id=target)  # type: ignore[attr-defined]
         if dist.get_rank() == 0:
             for earlier in sorted(self.directory.glob("step-" + "[0-9]" * 9)):
@@ -238,17 +247,16 @@ def timed_step(optimizer: Optimizer, device: torch.device) -> float:
     return time.perf_counter() - start
 
 
-def train(name: str, lr: float, data: Data, options: argparse.Namespace) -> Run:
+def train(name: str, lr: float, data: Data, options: argparse.Namespace, **arguments: Any) -> Run:
     torch.manual_seed(0)
     model = parallelize(Transformer().to(data.device), options.layout, data.device)
-    optimizer = make_optimizer(name, lr, model, options)
+    optimizer = make_optimizer(name, lr, model, options, **arguments)
     run = Run(f"{name} (lr {lr:g})", [])
     checkpoints = None
     if options.checkpoint and name != "adamw":
         checkpoints = Checkpoints(options.checkpoint / name, model, optimizer)
         checkpoints.resume(run)
-    done, _, seconds = run.curve[-1] if run.curve else (0, 0, 0.0)
-    first = int(done)
+    first, _, optimizer_seconds, seconds = run.curve[-1] if run.curve else Point(0, 0, 0, 0)
 
     def warm_up_then_decay(since_start: int) -> float:
         step = first + since_start
@@ -258,13 +266,15 @@ def train(name: str, lr: float, data: Data, options: argparse.Namespace) -> Run:
         group["initial_lr"] = lr
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, warm_up_then_decay)
     for step in range(first + 1, options.steps + 1):
+        start = time.perf_counter()
         data.loss(model, data.train, VALIDATION_BATCHES + step).backward()
-        seconds += timed_step(optimizer, data.device)
+        optimizer_seconds += timed_step(optimizer, data.device)
         scheduler.step()
         model.zero_grad()
+        seconds += time.perf_counter() - start
         if step % options.every == 0 or step == options.steps:
             loss = data.validation_loss(model)
-            run.curve.append([step, loss, seconds])
+            run.curve.append(Point(step, loss, optimizer_seconds, seconds))
             if checkpoints:
                 checkpoints.save(run)
             say(f"{run.label}: step {step}/{options.steps}, validation loss {loss:.4f}")
@@ -276,11 +286,11 @@ def report(runs: list[Run], path: Path) -> None:
 
     print(f"\n{'optimizer':28}{'validation loss':>16}{'optimizer time':>20}")
     for run in runs:
-        steps, loss, seconds = run.curve[-1]
+        steps, loss, seconds, _ = run.curve[-1]
         print(f"{run.label:28}{loss:16.4f}{1000 * seconds / steps:12.1f} ms/step")
     figure = Figure(figsize=(6.4, 4), layout="constrained")
     axes = figure.subplots()
-    best_adamw = sorted(runs[1:], key=lambda run: run.curve[-1][1])[:1]
+    best_adamw = sorted(runs[1:], key=lambda run: run.curve[-1].loss)[:1]
     for run in (runs[0], *best_adamw):
         axes.plot(*list(zip(*run.curve, strict=True))[:2], marker="o", label=run.label)
     axes.set(xlabel="step", ylabel="validation loss (nats per byte)")
