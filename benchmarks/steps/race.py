@@ -25,6 +25,8 @@ SCREENING_SECONDS = 0.5
 CLOSE = 1.15  # a candidate within this of the best is timed in full too
 MAX_FINALISTS = 2
 HOPELESS = 2.0
+# For an eager peer that does other work. Without bf16 instructions, one step can take minutes.
+UNLIKE_PATIENCE = 10.0
 
 
 class Contender(NamedTuple):
@@ -53,8 +55,8 @@ def _is_hopeless(entry: Entry, earlier: Sequence[Contender]) -> bool:
     """Only ever one that is not like for like: the others all get their chance."""
     best = min((_time(c) for c in earlier if not c.entry.differences), default=float("inf"))
     same = entry.library, entry.differences
-    kin = [c.entry.screening for c in earlier if (c.entry.library, c.entry.differences) == same]
-    return bool(entry.differences) and min(filter(None, kin), default=0) > HOPELESS * best
+    kin = [_time(c) for c in earlier if (c.entry.library, c.entry.differences) == same]
+    return bool(entry.differences) and min(kin, default=0) > HOPELESS * best
 
 
 def finalists(screened: Sequence[Contender]) -> list[Contender]:
@@ -116,7 +118,9 @@ class Race:
         candidate, task, entry = contender
         short = replace(task, workload=task.workload.for_screening(), period=SHORT_PERIOD)
         steps = STEPS_THROUGH_REFRESH if candidate.periodic else 1
-        with _noting_failure(entry), self._runner(candidate, short) as worker:
+        hurried = entry.differences and not candidate.compiled and task.device == "cpu"
+        patience = min(self.patience, UNLIKE_PATIENCE) if hurried else self.patience
+        with _noting_failure(entry), Worker(self.log, patience, Runner, candidate, short) as worker:
             if candidate.compiled:  # some compile again once their counters have changed
                 entry.start_up = worker.call("start", steps + SHORT_PERIOD)
             else:
