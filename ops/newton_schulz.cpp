@@ -95,6 +95,8 @@ at::Tensor iterate_newton_schulz(at::Tensor x, int64_t steps, bool normalise) {
   const int64_t run_length = 4 * cols.size() >= 5 * side ? kStepsPerGram : 1;
   const kernels::Range all{0, steps};
   const int64_t runs = std::max<int64_t>(1, all.pieces(run_length));
+  // Coarse products can turn the first R's small eigenvalues negative, so their short run is first.
+  const bool is_coarse = kernels::PrecisionScope::careful() == kernels::Precision::kTf32;
   // A GPU is better off with one large product.
   const int64_t width =
       x.is_cpu() ? std::max({side, cols.pieces(kMaxParts), kSmallElements / side}) : cols.size();
@@ -106,8 +108,7 @@ at::Tensor iterate_newton_schulz(at::Tensor x, int64_t steps, bool normalise) {
   for (int64_t run = 0; run < runs; ++run) {
     const Unfolding wide{x, batch_dims, dim};
     kernels::multiply(matrices(gram, Structure::kSymmetric), wide, wide.t());
-    // The short run goes first, while R has the small eigenvalues that rounding can turn negative.
-    const int64_t length = all.piece(runs - 1 - run, run_length).size();
+    const int64_t length = all.piece(is_coarse ? runs - 1 - run : run, run_length).size();
     const at::Tensor matrix = multiplier(gram, length, normalise && run == 0);
     if (spare.defined()) {
       kernels::multiply({spare, batch_dims, dim}, matrices(matrix), wide);

@@ -35,10 +35,10 @@ def _on_shards(x: Sharded, steps: int) -> torch.Tensor:
     mesh_dims = mesh_dims_of(x.layout.cuts[-2:])
     whole = Layout.whole(x.ndim, x.layout.cuts[:-2])
     local = _scaled_to_unit_peak(x, mesh_dims)
-    counts = [min(STEPS_PER_GRAM, steps - done) for done in range(0, max(steps, 1), STEPS_PER_GRAM)]
-    for run, count in enumerate(reversed(counts)):
+    for done in range(0, max(steps, 1), STEPS_PER_GRAM):
         gram = gram_of(x.holding(local), short, whole.summed_over(mesh_dims)).to(whole).local
-        multiplier = torch.ops.shardopt_local.newton_schulz_multiplier(gram, count, run == 0)
+        count = min(STEPS_PER_GRAM, steps - done)
+        multiplier = torch.ops.shardopt_local.newton_schulz_multiplier(gram, count, done == 0)
         local = torch.ops.shardopt_local.mode_product(local, multiplier, short)
     return local.to(x.local.dtype)
 
