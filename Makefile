@@ -22,7 +22,7 @@ test: build $(VENV)/test.group $(VENV)/heavyball3
 	cmake -S . -B $(BUILD) -DSHARDOPT_TESTS=ON
 	cmake --build $(BUILD) --target kernel_tests
 	$(BUILD)/tests/kernels/kernel_tests --gtest_brief=1
-	python -m pytest $(ARGS)
+	OMP_WAIT_POLICY=passive python -m pytest $(ARGS)
 
 test-integrations: build $(FRAMEWORKS:%=$(VENV)/frameworks/%/installed)
 	set -e; for name in $(FRAMEWORKS); do \
@@ -70,7 +70,7 @@ $(VENV)/created:
 
 .PRECIOUS: $(VENV)/%.group
 $(VENV)/%.group: pyproject.toml $(VENV)/created
-	$(VENV)/bin/pip install --quiet --group $*
+	$(VENV)/bin/pip install --quiet --no-compile --group $*
 	touch $@
 
 # The tests cover two releases of HeavyBall, so the second goes in a directory of its own.

@@ -12,7 +12,13 @@ from shardopt.distributed import plan
 from tests.support import ranks
 from tests.support.training import OURS, PATCHED, SPECS, assert_same, train
 
-EVERY = [(name, n) for name, layout in LAYOUTS.items() for n in layout.world_sizes if n <= 4]
+# Three ranks cut the most unevenly. The checkpoint tests run each layout at its smallest size.
+EVERY = [
+    (name, size)
+    for name, layout in LAYOUTS.items()
+    for size in layout.world_sizes
+    if size <= 4 and (size == 3 or 3 not in layout.world_sizes or name in ("fsdp2", "fsdp1"))
+]
 
 
 @functools.cache

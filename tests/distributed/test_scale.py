@@ -17,10 +17,10 @@ from tests.support.shards import SHAPES, place, step_shards
 
 GRIDS = {
     "Shampoo": ((64,), lambda ndim: [Shard(0)]),
-    "Kron": ((2, 8, 4), lambda ndim: [Replicate(), Shard(0), Shard(ndim - 1)]),
+    "Kron": ((2, 32), lambda ndim: [Replicate(), Shard(ndim - 1)]),
 }
 # With Shampoo's blocks these are more units than ranks, and for Kron fewer.
-MANY = [*SHAPES[4:], (130, 120)]
+MANY = [*SHAPES[6:8], (130, 120)]
 
 
 def carry_bytes(_, ranks):

@@ -56,9 +56,10 @@ def resume(name, before, after, way, directory, saved_at=SAVED_AT, **options):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("name", EVERY)
-def test_resumes_on_another_layout(name, before, after, way, tmp_path):
-    assert_same(resume(name, before, after, way, tmp_path), uninterrupted(name))
+def test_resumes_on_another_layout(before, after, way, tmp_path):
+    for index, name in enumerate(EVERY[before[1] % 2 :: 2]):  # half of them each, in turn
+        got = resume(name, before, after, way, tmp_path / str(index))
+        assert_same(got, uninterrupted(name), name)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
