@@ -75,13 +75,14 @@ std::tuple<at::Tensor, at::Tensor> basis_by_products(const at::Tensor& factor,
                                                      const at::Tensor& previous) {
   if (factor.scalar_type() == at::kDouble) return eigenbasis(factor, previous);
   at::Tensor power = product(matrices(factor), matrices(previous), Structure::kDense);
-  at::Tensor order = previous.mul(power).sum(-2).argsort(/*stable=*/true, -1, /*descending=*/true);
+  const at::Tensor order =
+      previous.mul(power).sum(-2).argsort(/*stable=*/true, -1, /*descending=*/true);
   power.addcmul_(previous, diagonal_of(factor).sum(-1).view({-1, 1, 1}), kShift);
   power = power.gather(-1, order.unsqueeze(-2).expand_as(power)).to(at::kDouble);
 
   const at::Tensor inverse = at::zeros_like(power);
   invert_cholesky(inverse, product(matrices(power).t(), matrices(power), Structure::kSymmetric));
-  at::Tensor basis =
+  const at::Tensor basis =
       product(matrices(inverse, Structure::kLower), matrices(power).t(), Structure::kDense)
           .to(at::kFloat)
           .mT();

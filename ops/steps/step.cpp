@@ -60,7 +60,7 @@ struct Call {
   Precision precision;
   bool batched;
   bool starting;
-  std::vector<MaybeTensor> grads;
+  std::vector<at::Tensor> grads;  // undefined where there is none
   at::TensorList outs;
   const at::Tensor& counts;
   at::IntArrayRef refreshes;
@@ -70,7 +70,7 @@ struct Call {
     const KernelScope scope(counts);
     const kernels::PrecisionScope rounding(precision);
     const ScratchScope kept(ScratchScope::kKeep);
-    const auto present = [&](int64_t i) { return grads[i].has_value(); };
+    const auto present = [&](int64_t i) { return grads[i].defined(); };
     for_each_run(stack.members, present, [&](Range some) {
       if (present(some.begin)) stack.with(some, [&](const Members& own) { run_present(own); });
     });
@@ -83,7 +83,7 @@ struct Call {
 
   [[nodiscard]] at::Tensor gather(const Members& stack) const {
     const at::Tensor& like = stack.tensors[0];
-    const at::Tensor& first = *grads[stack.members.begin];
+    const at::Tensor& first = grads[stack.members.begin];
     if (stack.members.size() == 1 && first.is_contiguous() && first.dtype() == like.dtype() &&
         first.device() == like.device()) {
       return first.view(like.sizes());
@@ -91,7 +91,7 @@ struct Call {
     at::Tensor stacked = empty_state(like);
     PartJobs jobs(like);
     for (int64_t i = 0; i < stack.members.size(); ++i) {
-      jobs.copy({stacked, i}, {*grads[stack.members.begin + i]});
+      jobs.copy({stacked, i}, {grads[stack.members.begin + i]});
     }
     jobs.run();
     return stacked;
@@ -190,11 +190,12 @@ void step_matrices_(const std::string& name, const c10::Dict<std::string, double
             precision_named(precision),
             batched,
             starting,
-            grads.vec(),
+            {},
             outs,
             counts,
             refreshes,
             {}};
+  for (const MaybeTensor& grad : grads.vec()) call.grads.push_back(grad.value_or(at::Tensor()));
   if (lr) call.descents.emplace(outs, *lr, device_lr, decay, steps, places, elapsed);
 
   std::vector<Members> small;

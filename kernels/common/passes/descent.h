@@ -5,7 +5,6 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
-#include <type_traits>
 
 #include "kernels/common/passes/moments.h"
 
@@ -19,12 +18,17 @@ SHARDOPT_ELEMENTWISE uint64_t random_bits(uint64_t seed, uint64_t index) {
   return bits ^ (bits >> 31U);
 }
 
-// Up or down, with the odds that make the mean exact.
-SHARDOPT_ELEMENTWISE uint16_t round_to_bf16(float value, uint64_t random) {
+template <class T>
+SHARDOPT_ELEMENTWISE void store_weight(T& weight, T value, uint64_t /*random*/) {
+  weight = value;
+}
+
+// Rounds up or down, with the odds that make the mean exact.
+SHARDOPT_ELEMENTWISE void store_weight(Bf16& weight, float value, uint64_t random) {
   uint32_t bits = 0;
   memcpy(&bits, &value, sizeof bits);
   if (std::isnan(value)) bits = 0x7fc00000U;  // a GPU's NaN is all ones, and would carry to −0
-  return (bits + static_cast<uint32_t>(random >> 48U)) >> 16U;
+  weight.bits = (bits + static_cast<uint32_t>(random >> 48U)) >> 16U;
 }
 
 // The numbers of a step that a CUDA graph must not hold fixed. Each pointer may be null.
@@ -56,11 +60,7 @@ struct Descent {
             place = first_place + (row * place_stride)](int64_t i, T update) {
       const T before = widened(weight[i]);
       const T after = std::isnan(update) ? before : (keep * before) - (rate * update);
-      if constexpr (std::is_same_v<W, Bf16>) {
-        weight[i].bits = round_to_bf16(after, random_bits(stream, place + i));
-      } else {
-        weight[i] = after;
-      }
+      store_weight(weight[i], after, random_bits(stream, place + i));
     };
   }
 };
