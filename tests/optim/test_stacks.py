@@ -22,7 +22,7 @@ OPTIONS = {
 
 
 @pytest.fixture(autouse=True)
-def batched():
+def batched(one_thread):
     with as_on_a_gpu():
         yield
 

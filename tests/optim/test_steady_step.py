@@ -35,15 +35,6 @@ def profiled_step(cls, params, steps_before, **options):
     return profiler.profiler.kineto_results.events()
 
 
-@pytest.fixture
-def one_thread():
-    """The profiler sees only this thread."""
-    usual = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(usual)
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("cls", RARE)
 def test_allocates_nothing_on_a_cpu(cls, dtype, one_thread):
