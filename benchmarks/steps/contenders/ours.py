@@ -1,4 +1,3 @@
-import inspect
 from collections import defaultdict
 from functools import partial
 from typing import Any
@@ -15,7 +14,6 @@ from benchmarks.steps.task import (
     WEIGHT_DECAY,
     Candidate,
     Task,
-    UnavailableError,
 )
 
 LIBRARY = "shardopt"
@@ -35,10 +33,7 @@ def _cut_as_peers_do(params: list[Tensor], block: int) -> list[dict[str, Any]]:
 
 def _build(algorithm: str, params: list[Tensor], task: Task, **extra: Any) -> Optimizer:
     cls = getattr(shardopt.optim, ALGORITHMS[algorithm])
-    if task.precision != "fp32":
-        extra["precision"] = task.precision
-    if missing := extra.keys() - inspect.signature(cls).parameters.keys():
-        raise UnavailableError(f"{cls.__name__} has no option {min(missing)}")
+    extra["precision"] = task.precision
     block = task.workload.block
     factored = {"betas": BETAS, "precondition_frequency": task.period}
     options: dict[str, dict[str, Any]] = {
