@@ -18,8 +18,8 @@ T = TypeVar("T")
 def _describe(weight: Weight, units: Sequence[Unit]) -> str:
     plan_hash = hash(tuple((unit.box, unit.flops, unit.state_bytes) for unit in units))
     placements = getattr(weight.param, "placements", "")
-    plan = f"in {len(units)} units ({plan_hash % 2**32:08x})"
-    return f"{weight.shape} {weight.param.dtype} {plan} {placements}".strip()
+    cut = f"in {len(units)} units ({plan_hash % 2**32:08x})"
+    return f"{weight.shape} {weight.param.dtype} {cut} {placements}".strip()
 
 
 def _check_agreement(ranks: groups.Ranks, claims: Sequence[Mapping[str, str]]) -> None:
@@ -52,10 +52,11 @@ class Roster:
     def add(self, fresh: Mapping[Weight, Sequence[Unit]], listed: Iterable[Weight]) -> None:
         """Collective. The ranks of `listed` compare notes too. Units keep the owners they have."""
         wires = {_key(weight): weight.wire for weight in (*fresh, *listed)}
+        has_units = any(self.units.values()) or any(fresh.values())
         for key in sorted(wires):  # so that ranks in several groups meet in the same order
             ranks, own = key[0], {w.name: w for w in fresh if _key(w) == key}
             claims = {name: _describe(weight, fresh[weight]) for name, weight in own.items()}
-            text, has_units = repr(sorted(claims.items())), any((self.units | dict(fresh)).values())
+            text = repr(sorted(claims.items()))
             same, self._has_units[key] = groups.compare(ranks, text, has_units, wires[key])
             if not same:
                 _check_agreement(ranks, groups.gather(ranks, claims))
@@ -63,9 +64,8 @@ class Roster:
             asked = {n: [p.box for p in own[n].pieces] for n in own if deduced[n] is None}
             replies = groups.gather(ranks, asked) if asked else []
             for name, known in deduced.items():
-                self.holders[name] = known or holders.from_pieces(
-                    each[name] for each in replies if name in asked
-                )
+                told = (each[name] for each in replies)
+                self.holders[name] = holders.from_pieces(told) if known is None else known
         self.units |= fresh
         for key in sorted({_key(weight) for weight in fresh}):
             weights = sorted((w for w in self.units if _key(w) == key), key=lambda w: w.name)
