@@ -1,22 +1,34 @@
 """The optimizer for any `Algorithm`."""
 
-from typing import Any
+from typing import Any, TypedDict
 
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from shardopt.distributed.weights import Weight, unpack
 from shardopt.optim.algorithm import Algorithm
+from shardopt.optim.description import Description, describe, represent, unread_weights
 from shardopt.optim.engines.matrix.engine import MatrixEngine
 from shardopt.optim.optimizer import ShardedOptimizer
 from shardopt.optim.options import CommonOptions, Group, Options, RoleOptions, nearest
 from shardopt.optim.parameters.groups import Params
-from shardopt.optim.parameters.roles import Roles
+from shardopt.optim.parameters.rules import Rules
 from shardopt.optim.parameters.tracking import Tracker
+from shardopt.optim.placer import Placer, Source
 
 COMMON = CommonOptions(lr=1e-3, weight_decay=0.0, betas=(0.9, 0.95), eps=1e-8, seed=0)
 # Private methods that the first release's manual named. Ignoring an override would change results.
 FORMER_HOOKS = ("_slots", "_numbers", "_refresh_interval")
+
+
+class ReadingOptions(TypedDict, total=False):
+    """What every constructor takes to tell its weights apart. docs/roles.md describes them."""
+
+    roles: nn.Module | None
+    rules: Rules | None
+    adamw_lr: float | Tensor | None
+    split_fused: bool
+    per_head: bool
 
 
 def defaults_for(algorithm: Algorithm, given: Options) -> Group:
@@ -69,20 +81,50 @@ class MatrixOptimizer(ShardedOptimizer):
         *,
         model: nn.Module | None = None,
         group: ProcessGroup | None = None,
+        roles: nn.Module | None = None,
+        rules: Rules | None = None,
+        adamw_lr: float | Tensor | None = None,
+        split_fused: bool = False,
+        per_head: bool = False,
         **options: Any,
     ) -> None:
         rates = {"lr": lr, "weight_decay": weight_decay}
         defaults = defaults_for(
             algorithm, {k: v for k, v in rates.items() if v is not None} | options
         )
+        if adamw_lr is not None:
+            defaults["adamw_lr"] = adamw_lr
         self.algorithm, self.update_rule = algorithm.name, algorithm
         engine = MatrixEngine(algorithm)
-        engine.admit_group(dict(defaults))
-        roles = Roles(params) if isinstance(params, nn.Module) else None
+        engine.admit_group(defaults | {"unscheduled_lr": 1.0})
+        if roles is None and isinstance(params, nn.Module):
+            roles = params
         listed, model = unpack(params, model)
+        placer = Placer(algorithm, defaults, rules, Source(roles, model, split_fused, per_head))
+        self._placer = placer
         super().__init__(listed, defaults)
-        tracker = Tracker(model, group)
+        tracker = Tracker(roles if model is None else model, group)
         group_of: dict[Weight, int] = {}
         for index in range(len(self.param_groups)):
             group_of |= self._weights_of(index, tracker.reader)
-        self._start(engine, tracker, group_of, roles)
+        placer.check_reach(group_of)
+        self._start(engine, tracker, group_of, placer.place)
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Collective. A group that is refused leaves no trace."""
+        if isinstance(param_group, dict):
+            self._placer.admit(len(self.param_groups), param_group)
+        super().add_param_group(param_group)
+
+    def describe(self) -> Description:
+        """By name, what each weight gets and why. It prints as a table. Not collective."""
+        placements, groups = self._planner.plan.placements, self.param_groups
+        unread = unread_weights(groups, placements, self._planner.tracker)
+        placements = {**placements, **self._placer.place(unread, groups)}
+        return describe(self.update_rule, placements, groups)
+
+    def __repr__(self) -> str:
+        """torch's, but a group's `algorithm` is what its weights get."""
+        if not hasattr(self, "_planner"):
+            return super().__repr__()
+        return represent(self, self.update_rule, self._planner.plan.placements)

@@ -12,10 +12,9 @@ from shardopt._torch_private import is_in_backward, local_of, state_dict_hooks
 from shardopt.distributed.weights import Reader, Weight, is_sharded
 from shardopt.optim import compat
 from shardopt.optim.checkpoint import matching, state_dicts
-from shardopt.optim.engines.protocol import Context, Counts, Engine, Gradients, Placement
+from shardopt.optim.engines.protocol import Context, Counts, Engine, Gradients, Place, as_grouped
 from shardopt.optim.options import Group
 from shardopt.optim.parameters.groups import names_in, sort_by_name
-from shardopt.optim.parameters.roles import Roles
 from shardopt.optim.parameters.tracking import Tracker, key_of
 from shardopt.optim.planner import Planner
 
@@ -26,14 +25,18 @@ class ShardedOptimizer(Optimizer):
     _planner: Planner
 
     def _start(
-        self, engine: Engine, tracker: Tracker, group_of: Mapping[Weight, int], roles: Roles | None
+        self,
+        engine: Engine,
+        tracker: Tracker,
+        group_of: Mapping[Weight, int],
+        place: Place | None,
     ) -> None:
-        planner = Planner(engine, tracker)
+        planner = Planner(engine, tracker, place or as_grouped)
         for index, group in enumerate(self.param_groups):
             planner.admit(index, group)
         if compat.called_by(compat.APPLYING_IN_BACKWARD):
             compat.check_applied_in_backward([(w.param, w.label) for w in group_of])
-        planner.start(self._context(), group_of, roles)
+        planner.start(self._context(), group_of)
         self._planner = planner
 
     def _context(self) -> Context:
@@ -69,9 +72,7 @@ class ShardedOptimizer(Optimizer):
             if is_put_off:
                 planner.tracker.expect_changes()
             else:
-                planner.add(
-                    self._context(), reader, {w: Placement(i, {}) for w, i in group_of.items()}
-                )
+                planner.add(self._context(), reader, planner.place(group_of, self.param_groups))
         except Exception:
             del self.param_groups[known:]
             raise

@@ -12,10 +12,9 @@ from shardopt.distributed.weights import Reader, Weight
 from shardopt.optim import entries
 from shardopt.optim.checkpoint import transfer
 from shardopt.optim.checkpoint.format import Saved, header_of
-from shardopt.optim.engines.protocol import Context, Engine, Placement
+from shardopt.optim.engines.protocol import Context, Engine, Place, Placement
 from shardopt.optim.options import Group
 from shardopt.optim.parameters.groups import changes, snapshot
-from shardopt.optim.parameters.roles import Roles
 from shardopt.optim.parameters.tracking import (
     Reading,
     Tracker,
@@ -43,12 +42,12 @@ def _set_default(state: entries.State, factory: Any) -> None:
 
 
 class Planner:
-    def __init__(self, engine: Engine, tracker: Tracker) -> None:
-        self.plan, self.tracker = Plan(engine, {}, []), tracker
+    def __init__(self, engine: Engine, tracker: Tracker, place: Place) -> None:
+        self.plan, self.tracker, self.place = Plan(engine, {}, []), tracker, place
         self.has_progress = False
         self.may_step_in_backward = False
         self._seen: dict[int, Group] = {}  # each group's options, when they were last checked
-        self._departed: dict[Weight, Group] = {}  # from the groups, with their roles
+        self._departed: dict[Weight, Placement] = {}  # from the groups
 
     def admit(self, index: int, group: Group) -> None:
         self.plan.engine.admit_group(group)
@@ -61,14 +60,12 @@ class Planner:
                 self.plan.engine.check_group(index, group, changed)
                 self._seen[index] = snapshot(group)
 
-    def start(self, context: Context, group_of: Mapping[Weight, int], roles: Roles | None) -> None:
+    def start(self, context: Context, group_of: Mapping[Weight, int]) -> None:
         """Whole parameters among several ranks get their state when it is first needed.
 
         Until then it holds stand-ins, so that sharding the model frees the whole ones.
         """
-        placements = {
-            w: Placement(i, roles.options(w) if roles else {}) for w, i in group_of.items()
-        }
+        placements = self.place(group_of, context.groups)
         if not may_yet_be_sharded(placements):
             self.add(context, self.tracker.reader, placements)
             return
@@ -126,7 +123,7 @@ class Planner:
         if all(role == placements[weight].role for weight, role in roles.items()):
             plan = transfer.load(self.plan, context, saved)
         else:
-            as_saved = {w: Placement(p.group, roles.get(w, p.role)) for w, p in placements.items()}
+            as_saved = {w: p._replace(role=roles.get(w, p.role)) for w, p in placements.items()}
             plan, state = self._built(context, as_saved, {}, saved)
             self._replace(context.state, state)
         kept = {weight.param for weight in saved}
@@ -163,16 +160,16 @@ class Planner:
 
     def _plan_again(self, context: Context) -> None:
         """All or nothing."""
-        roles = {w: own.role for w, own in self.plan.placements.items()} | self._departed
-        reading = self.tracker.read_again(context.groups, list(roles))
+        known = {**self.plan.placements, **self._departed}
+        reading = self.tracker.read_again(context.groups, list(known))
         for index, group in enumerate(context.groups):
             self.plan.engine.emptied().check_group(
                 index, group, changes(group, self._seen.get(index, {}))
             )
-        placements = {
-            weight: Placement(index, roles.get(reading.previous.get(weight, weight), {}))
-            for weight, index in reading.group_of.items()
-        }
+        new = {w: index for w, index in reading.group_of.items() if w not in reading.previous}
+        placed = self.place(new, context.groups)
+        placed |= {weight: known[old] for weight, old in reading.previous.items()}
+        placements = {w: placed[w]._replace(group=index) for w, index in reading.group_of.items()}
         state, progress = self._take_stock(context, reading)
         kept = {new: progress.pop(old) for new, old in reading.previous.items() if old in progress}
         try:
@@ -185,7 +182,7 @@ class Planner:
             entries.update(state, weight, own.entry)
         self._replace(context.state, state)
         self._swap(plan)
-        self._departed = {weight: roles[weight] for weight in progress}
+        self._departed = {weight: known[weight] for weight in progress}
         self._seen = dict(enumerate(map(snapshot, context.groups)))
         self.tracker.record(context.groups, reading.reader)
 

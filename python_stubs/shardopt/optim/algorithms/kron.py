@@ -4,11 +4,12 @@ from typing import Annotated, Any
 
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
+from typing_extensions import Unpack
 
 from shardopt.distributed.boxes import Shape
 from shardopt.optim.algorithm import Cost, Cutting
 from shardopt.optim.algorithms.fused import FusedAlgorithm, check_sides
-from shardopt.optim.matrix_optimizer import MatrixOptimizer
+from shardopt.optim.matrix_optimizer import MatrixOptimizer, ReadingOptions
 from shardopt.optim.options import (
     DECAY,
     POSITIVE,
@@ -131,6 +132,7 @@ class Kron(MatrixOptimizer):
         stagger: bool = False,
         model: nn.Module | None = None,
         group: ProcessGroup | None = None,
+        **reading: Unpack[ReadingOptions],
     ) -> None:
         options = KronOptions(
             lr=lr,
@@ -149,4 +151,4 @@ class Kron(MatrixOptimizer):
             seed=seed,
         )
         algorithm = KronAlgorithm(options, precision, stagger)
-        super().__init__(params, algorithm, model=model, group=group)
+        super().__init__(params, algorithm, model=model, group=group, **reading)

@@ -4,11 +4,12 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
+from typing_extensions import Unpack
 
 from shardopt.distributed.boxes import Shape
 from shardopt.optim.algorithm import Cost, Cutting
 from shardopt.optim.algorithms.fused import FusedAlgorithm
-from shardopt.optim.matrix_optimizer import MatrixOptimizer
+from shardopt.optim.matrix_optimizer import MatrixOptimizer, ReadingOptions
 from shardopt.optim.options import DECAY, CommonOptions, count, one_of
 from shardopt.optim.parameters.groups import Params
 
@@ -70,6 +71,7 @@ class Muon(MatrixOptimizer):
         precision: str = "auto",
         model: nn.Module | None = None,
         group: ProcessGroup | None = None,
+        **reading: Unpack[ReadingOptions],
     ) -> None:
         options = MuonOptions(
             lr=lr,
@@ -83,4 +85,4 @@ class Muon(MatrixOptimizer):
             seed=seed,
         )
         algorithm = MuonAlgorithm(options, precision)
-        super().__init__(params, algorithm, model=model, group=group)
+        super().__init__(params, algorithm, model=model, group=group, **reading)

@@ -4,12 +4,13 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
+from typing_extensions import Unpack
 
 from shardopt.distributed.boxes import Shape
 from shardopt.optim.algorithm import Cost, Cutting
 from shardopt.optim.algorithms import factors
 from shardopt.optim.algorithms.fused import FusedAlgorithm
-from shardopt.optim.matrix_optimizer import MatrixOptimizer
+from shardopt.optim.matrix_optimizer import MatrixOptimizer, ReadingOptions
 from shardopt.optim.parameters.groups import Params
 from shardopt.optim.schedule import Schedule
 
@@ -78,6 +79,7 @@ class SOAP(MatrixOptimizer):
         stagger: bool = False,
         model: nn.Module | None = None,
         group: ProcessGroup | None = None,
+        **reading: Unpack[ReadingOptions],
     ) -> None:
         options = SoapOptions(
             lr=lr,
@@ -96,4 +98,4 @@ class SOAP(MatrixOptimizer):
             seed=seed,
         )
         algorithm = SoapAlgorithm(options, precision, stagger)
-        super().__init__(params, algorithm, model=model, group=group)
+        super().__init__(params, algorithm, model=model, group=group, **reading)

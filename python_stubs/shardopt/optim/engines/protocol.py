@@ -17,6 +17,7 @@ from shardopt.distributed.weights import Weight
 from shardopt.optim.checkpoint.format import Header, Saved
 from shardopt.optim.entries import State
 from shardopt.optim.options import Group
+from shardopt.optim.parameters.groups import is_same
 
 # A view of each of this rank's pieces of each weight's gradient.
 Gradients = dict[Weight, list[Tensor] | None]
@@ -34,10 +35,35 @@ class Placement(NamedTuple):
     """Where a weight's options come from."""
 
     group: int
-    role: Group  # what the module implies, which comes before the group's
+    role: Group  # what rules and the module imply, which comes before the group's
+    reason: str = ""  # for `describe`
+    read: tuple[str, ...] = ()  # the options that were read from a module, and not set by the user
 
     def options(self, groups: Sequence[Group]) -> Group:
         return groups[self.group] | self.role if self.role else groups[self.group]
+
+    def as_saved(self, header: Header, groups: Sequence[Group]) -> "Placement":
+        """A checkpoint's roles and splits come before the module's. Itself, if they are alike."""
+        if not self.read or "algorithm" not in header:
+            return self
+        now, is_adamw = self.options(groups), header["algorithm"] == "adamw"
+        if is_adamw:  # as a vector is, whatever its options
+            saved = {"algorithm": "adamw"} if len(header.get("shape", ())) > 1 else {}
+        else:  # another algorithm's checkpoint is still refused
+            saved = {name: header.get(name) for name in self.read}
+            saved["algorithm"] = groups[self.group]["algorithm"]
+        other = {k: v for k, v in saved.items() if k in self.read and not is_same(v, now.get(k))}
+        if not other:
+            return self
+        return self._replace(role=self.role | other, reason="as in the checkpoint that was loaded")
+
+
+# Given each new weight's group, as an index into the groups.
+Place = Callable[[Mapping[Weight, int], Sequence[Group]], dict[Weight, Placement]]
+
+
+def as_grouped(group_of: Mapping[Weight, int], groups: Sequence[Group]) -> dict[Weight, Placement]:
+    return {weight: Placement(index, {}) for weight, index in group_of.items()}
 
 
 class Counts(NamedTuple):
@@ -49,6 +75,7 @@ class Counts(NamedTuple):
 class Engine(Protocol):
     roster: Roster
     structural: Sequence[str]  # the options that shape the state, which a load leaves as they are
+    counters: Mapping[str, type]  # what a load needs of a header, besides the identity
 
     @property
     def waits(self) -> bool:

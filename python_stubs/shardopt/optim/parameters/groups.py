@@ -31,14 +31,15 @@ def names_in(group: Group) -> list[str] | None:
     return names if names and len(names) == len(group["params"]) else None
 
 
+def natural_order(name: str) -> str:
+    """A key by which layer 10 comes after layer 9."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), unwrapped(name))
+
+
 def sort_by_name(group: Group) -> None:
     """Positions are the keys of a state dict, so they must not depend on how a rank listed them."""
-
-    def natural(pair: tuple[str, Tensor]) -> str:
-        return re.sub(r"\d+", lambda digits: digits[0].zfill(12), unwrapped(pair[0]))
-
     if names := names_in(group):
-        pairs = sorted(zip(names, group["params"], strict=True), key=natural)
+        pairs = sorted(zip(names, group["params"], strict=True), key=lambda p: natural_order(p[0]))
         group["param_names"], group["params"] = [n for n, _ in pairs], [p for _, p in pairs]
 
 

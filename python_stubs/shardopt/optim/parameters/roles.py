@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -15,6 +16,11 @@ CONVOLUTIONS = (
     *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
 )
 HEAD_NAMES = ("lm_head", "head", "output", "embed_out", "classifier", "fc")
+
+
+class Role(NamedTuple):
+    options: Group
+    reason: str
 
 
 def _role(module: nn.Module, attribute: str, ndim: int, is_head: bool, may_stack: bool) -> Group:
@@ -47,6 +53,7 @@ class Roles:
         *parents, name = unwrapped(f"{path}.").rstrip(".").split(".")
         # A numbered parent is a block of a stack, as at the end of an inner pipeline stage.
         self.last = None if any(parent.isdigit() for parent in parents) else last
+        self.paths = {module: path for path, module in model.named_modules()}
         self.named = name in HEAD_NAMES
         self.vocabularies = {m.num_embeddings for m in model.modules() if isinstance(m, EMBEDDINGS)}
 
@@ -61,6 +68,11 @@ class Roles:
         is_head = self._is_head(module) or path[-1:] == ["lm_head"]
         # Four dimensions may well be a kernel for the functional convolution.
         return _role(module, attribute, ndim, is_head, may_stack=ndim == 3 or "expert" in name)
+
+    def of(self, module: nn.Module, attribute: str, shape: tuple[int, ...]) -> Role:
+        options = self._of(module, unwrapped(f"{self.paths[module]}.{attribute}"), len(shape))
+        kind = "an embedding, a head or a bias" if "algorithm" in options else "a stack of matrices"
+        return Role(options, kind if options else "a hidden matrix")
 
     def options(self, weight: Weight) -> Group:
         if weight.module is None:

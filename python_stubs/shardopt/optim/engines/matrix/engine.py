@@ -32,6 +32,7 @@ from shardopt.optim.engines.matrix.layout import MOMENTS, Kind, Moments, Pool, S
 from shardopt.optim.engines.matrix.replays import Replays
 from shardopt.optim.engines.matrix.step import Agenda, History, Step, cannot_capture
 from shardopt.optim.engines.matrix.store import Store
+from shardopt.optim.engines.matrix.variants import Variant, variant_of
 from shardopt.optim.engines.protocol import Context, Counts, Gradients, Placement
 from shardopt.optim.options import Group
 from shardopt.optim.parameters.cutting import Matrix, cut
@@ -57,10 +58,14 @@ class MatrixEngine:
     def __init__(self, algorithm: Algorithm) -> None:
         self.algorithm = algorithm
         self.roster = Roster(channels=1)
-        self.structural: Sequence[str] = structural_names(algorithm)
+        self.structural: Sequence[str] = (*structural_names(algorithm), "use_muon")
+        self.counters: Mapping[str, type] = dict(
+            step=int, since_refresh=int, stream=str, skipped_entries=int
+        )
         self._records: dict[Weight, Record] = {}
         self._shelves: list[Shelf] = []
-        self._structures: dict[int, Structure] = {}
+        self._variants: list[Variant] = []
+        self._structures: list[Structure] = []  # of each variant
         self._history = History()
         self._store = Store([], [], {})
         self._agenda: Agenda | None = None
@@ -79,8 +84,9 @@ class MatrixEngine:
 
     def check_group(self, index: int, group: Group, changed: Collection[str]) -> None:
         check_options(self.algorithm, group, changed)
-        if index in self._structures:
-            self._structures[index].check(group, changed)
+        for variant, structure in zip(self._variants, self._structures, strict=True):
+            if variant.group == index:
+                structure.check(group, changed)
         follow_cycled_momentum(self.algorithm, group, changed)
 
     def units(self, weight: Weight, options: Group) -> dict[Unit, Matrix]:
@@ -101,16 +107,24 @@ class MatrixEngine:
         engine = self.emptied()
         engine.roster = self.roster.extended({w: list(own) for w, own in matrices.items()}, listed)
         engine._records, engine._history = dict(self._records), self._history
-        engine._structures = dict(self._structures)
-        for weight, (index, _) in fresh.items():
+        engine._variants, engine._structures = list(self._variants), list(self._structures)
+        for weight, placement in fresh.items():
+            variant = variant_of(placement, is_adamw=not matrices[weight])
+            index = engine._index_of(variant, groups[variant.group], weight.label)
             engine._record(weight, index, options[weight], matrices[weight])
-            if index not in engine._structures:
-                engine._structures[index] = Structure(self.algorithm, groups[index], weight.label)
             engine._structures[index].note(weight.label, matrices[weight].values())
         engine._shelves = self._shelves + engine._shelve(fresh)
         engine._store = engine._make_store()
         engine._store.inherit(self._store)
         return engine
+
+    def _index_of(self, variant: Variant, group: Group, label: str) -> int:
+        for index, known in enumerate(self._variants):
+            if known.is_like(variant):
+                return index
+        self._variants.append(variant)
+        self._structures.append(Structure(self.algorithm, group, variant.overrides, label))
+        return len(self._variants) - 1
 
     def _record(
         self, weight: Weight, index: int, options: Group, matrices: dict[Unit, Matrix]
@@ -184,7 +198,8 @@ class MatrixEngine:
 
     def _restore(self, context: Context) -> list[Tensor]:
         def initialize(state: dict[str, Tensor], pool: Pool) -> None:
-            self.algorithm.initialize(state, context.groups[pool.kind.group])
+            variant = self._variants[pool.kind.group]
+            self.algorithm.initialize(state, variant.options(context.groups))
 
         state = context.state
         clocks = [record.clock for record in self._records.values()]
@@ -231,7 +246,8 @@ class MatrixEngine:
                 device = agenda.batched_device
                 if device and not (history.replays and history.replays.count.device == device):
                     history.replays = Replays(device)
-        return Step(agenda, history, context.groups, tensors, grads, self.waits).run
+        options = [variant.options(context.groups) for variant in self._variants]
+        return Step(agenda, history, options, tensors, grads, self.waits).run
 
     def settle(self) -> None:
         self._history.settle()

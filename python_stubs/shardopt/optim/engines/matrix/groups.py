@@ -1,11 +1,16 @@
 """Checks a matrix optimizer's parameter groups, when they are added and whenever they change."""
 
 from collections.abc import Collection, Iterable
+from typing import Annotated, TypedDict
+
+from torch import Tensor
 
 from shardopt.distributed.boxes import Shape
 from shardopt.optim.algorithm import Algorithm
 from shardopt.optim.options import (
     FINITE,
+    NON_NEGATIVE,
+    POSITIVE,
     RATES,
     CommonOptions,
     Group,
@@ -13,6 +18,7 @@ from shardopt.optim.options import (
     check_typed,
     names_of,
     one_of,
+    optional,
     structural_of,
 )
 from shardopt.optim.parameters.cutting import Matrix, state_shapes
@@ -22,13 +28,30 @@ from shardopt.optim.parameters.groups import frozen, group_options, is_same, unr
 CYCLED = {"base_momentum", "max_momentum"}
 
 
+class RareOptions(TypedDict, total=False):
+    """They have no defaults, since `dcp.load` would ask for keys that earlier checkpoints lack."""
+
+    num_heads: int | list[int] | None  # which the cutting checks against the shape
+    use_muon: Annotated[bool, one_of(False, True)]
+    adamw_lr: Annotated[float | Tensor | None, optional(NON_NEGATIVE)]
+    # The group's `lr` at which `adamw_lr` and the rules' rates hold as they were given.
+    unscheduled_lr: Annotated[float, POSITIVE]
+
+
+def option_names(algorithm: Algorithm) -> set[str]:
+    """All that a group may set."""
+    typed = (name for own in (CommonOptions, RoleOptions, RareOptions) for name in names_of(own))
+    return {*typed, *algorithm.defaults, *structural_names(algorithm)}
+
+
 def structural_names(algorithm: Algorithm) -> tuple[str, ...]:
     """The options that decide how a weight is cut and what state it has."""
-    return *structural_of(RoleOptions), *algorithm.structural, *algorithm.group_only
+    return *structural_of(RoleOptions), "num_heads", *algorithm.structural, *algorithm.group_only
 
 
 def structure_of(algorithm: Algorithm, options: Group) -> Group:
-    return {name: frozen(options[name]) for name in structural_names(algorithm) if name in options}
+    own = {name: frozen(options[name]) for name in structural_names(algorithm) if name in options}
+    return {name: value for name, value in own.items() if name != "num_heads" or value is not None}
 
 
 def check_options(algorithm: Algorithm, group: Group, changed: Collection[str] | None) -> None:
@@ -46,11 +69,22 @@ def check_options(algorithm: Algorithm, group: Group, changed: Collection[str] |
         return
     check_typed(CommonOptions, rest)
     check_typed(RoleOptions, rest)
+    check_typed(RareOptions, rest)
     one_of(algorithm.name, "adamw").check("algorithm", group["algorithm"])
+    if "use_muon" in group and bool(group["use_muon"]) == (group["algorithm"] == "adamw"):
+        raise ValueError(
+            f"use_muon is {group['use_muon']} but algorithm is {group['algorithm']!r}; give one of "
+            "them, when the group is added"
+        )
+    if group.get("adamw_lr") is not None and "unscheduled_lr" not in group:
+        raise ValueError(
+            "a parameter group has gained adamw_lr; set its unscheduled_lr too, to the lr at which "
+            "adamw_lr holds"
+        )
     algorithm.check_options(group)
     keys = group_options(group) if changed is None else [key for key in changed if key in group]
-    for key in unread(keys, {*known, *algorithm.settings, *algorithm.group_only}):
-        warn_unread(key, sorted(known), algorithm.name)
+    for key in unread(keys, {*option_names(algorithm), *algorithm.settings}):
+        warn_unread(key, sorted(option_names(algorithm)), algorithm.name)
 
 
 def follow_cycled_momentum(algorithm: Algorithm, group: Group, changed: Collection[str]) -> None:
@@ -61,11 +95,12 @@ def follow_cycled_momentum(algorithm: Algorithm, group: Group, changed: Collecti
 
 
 class Structure:
-    """What the state of a group's weights was planned from."""
+    """What the state of some weights of a group was planned from."""
 
-    def __init__(self, algorithm: Algorithm, group: Group, label: str) -> None:
-        self.algorithm, self.label = algorithm, label
-        self.options, self.cutting = structure_of(algorithm, group), algorithm.cutting(group)
+    def __init__(self, algorithm: Algorithm, group: Group, overrides: Group, label: str) -> None:
+        self.algorithm, self.overrides, self.label = algorithm, overrides, label
+        self.options = {"num_heads": None} | structure_of(algorithm, group)
+        self.cutting = algorithm.cutting(group | overrides)
         self.shapes: dict[Shape, tuple[str, dict[str, Shape]]] = {}
 
     def note(self, label: str, matrices: Iterable[Matrix]) -> None:
@@ -77,9 +112,14 @@ class Structure:
             if not is_same(group.get(name), was):
                 raise _reshaped(f"{name} is {group.get(name)!r} but was {was!r}", self.label)
         others = sorted(map(str, set(changed) - set(RATES)))
-        for shape, (label, state) in self.shapes.items() if others else ():
-            is_cut_alike = self.algorithm.cutting(group) == self.cutting
-            if not is_cut_alike or state_shapes(self.algorithm, shape, group) != state:
+        if not others:
+            return
+        options = group | self.overrides
+        if self.overrides:
+            self.algorithm.check_options(options)
+        for shape, (label, state) in self.shapes.items():
+            is_cut_alike = self.algorithm.cutting(options) == self.cutting
+            if not is_cut_alike or state_shapes(self.algorithm, shape, options) != state:
                 raise _reshaped(f"{' or '.join(others)} has changed", label)
 
 

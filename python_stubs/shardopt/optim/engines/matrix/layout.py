@@ -31,7 +31,7 @@ STACK_BYTES = 3 * 2**29
 class Kind(NamedTuple):
     """What one call of a fused op has in common."""
 
-    group: int
+    group: int  # of the engine's variants
     device: torch.device
     dtype: torch.dtype
 

@@ -1,0 +1,193 @@
+"""Decides each weight's options: its group's own, then the rules', its role's and the defaults."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from shardopt.distributed.weights import Weight, unwrapped
+from shardopt.optim.algorithm import Algorithm
+from shardopt.optim.engines.matrix.groups import check_options, option_names
+from shardopt.optim.engines.protocol import Placement
+from shardopt.optim.options import NON_NEGATIVE, Group, nearest, one_of
+from shardopt.optim.parameters import rules
+from shardopt.optim.parameters.groups import group_options, is_same
+from shardopt.optim.parameters.roles import Role, Roles
+
+RATES = {"lr", "adamw_lr"}
+PARTS = ("split", "num_heads")  # they go together, so the user sets both or neither
+SHAPING = ("algorithm", "batch_dims", *PARTS)
+NO_ROLES = Role({}, "a matrix by its shape, since no module was given as roles")
+NOT_IN_ROLES = Role({}, "a matrix by its shape, since the module given as roles does not have it")
+
+
+@dataclass
+class Source:
+    """What the constructor was told of the model."""
+
+    roles: nn.Module | None
+    model: nn.Module | None  # which may give a warning, but never an option
+    split_fused: bool
+    per_head: bool
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.roles, nn.Module | None):
+            raise TypeError(f"roles must be a torch.nn.Module, not {type(self.roles).__name__}")
+        for name, value in (("split_fused", self.split_fused), ("per_head", self.per_head)):
+            one_of(False, True).check(name, value)
+            if value and self.roles is None:
+                raise ValueError(f"{name}=True reads the model; pass roles=, the module")
+
+
+class _Reading:
+    """Of the module as it is now. It may have grown by the time that a group is added."""
+
+    def __init__(self, source: Source, root: nn.Module) -> None:
+        self.source, self.roles = source, Roles(root)
+        self.modules = set(root.modules())
+        self.named = {unwrapped(f"{path}."): module for path, module in root.named_modules()}
+
+    def home_of(self, weight: Weight) -> tuple[nn.Module, str] | None:
+        """By name, if the module is a copy of the one that is trained."""
+        path, _, attribute = weight.label.rpartition(".")
+        if weight.module is not None and weight.module in self.modules:
+            return weight.module, attribute
+        module = self.named.get(f"{path}.")
+        return (module, attribute) if module is not None and hasattr(module, attribute) else None
+
+    def role_of(self, weight: Weight, given: Group) -> Role:
+        """`given` is what the group and the rules have set."""
+        if not (home := self.home_of(weight)):
+            return NOT_IN_ROLES
+        return self.roles.of(*home, weight.shape)
+
+
+def _listed(options: Group) -> str:
+    shown = {k: v for k, v in options.items() if k != "algorithm" or "use_muon" not in options}
+    return ", ".join(f"{name}={_shown(value)}" for name, value in shown.items())
+
+
+def _shown(value: Any) -> str:
+    """A function's address differs between ranks."""
+    return "a function" if callable(value) else repr(value)
+
+
+class Placer:
+    def __init__(
+        self, algorithm: Algorithm, defaults: Group, given: rules.Rules | None, source: Source
+    ) -> None:
+        self.algorithm, self.defaults, self.source = algorithm, defaults, source
+        self.rules = rules.parse(given)
+        self._own: dict[int, set[str]] = {}  # the keys that the user gave each group
+        for rule in self.rules:
+            self._check(rule)
+
+    def _spell_out(self, options: Group) -> None:
+        if "use_muon" in options:
+            options.setdefault("algorithm", self.algorithm.name if options["use_muon"] else "adamw")
+
+    def _check(self, rule: rules.NameRule) -> None:
+        self._spell_out(rule.options)
+        known = option_names(self.algorithm) - {"unscheduled_lr"}
+        try:
+            for key in rule.options.keys() - known - self.algorithm.settings.keys():
+                raise ValueError(
+                    f"{self.algorithm.name} has no option {key!r}; its nearest is "
+                    f"{nearest(str(key), known)!r}"
+                )
+            options = self.defaults | rule.options | {"unscheduled_lr": 1.0}
+            check_options(self.algorithm, options, None)
+        except ValueError as error:
+            raise ValueError(f"in the rule {rule.pattern!r}, {error}") from None
+
+    def _own_keys(self, group: Group) -> set[str]:
+        """If an optimizer has filled it with defaults before, those are not the user's."""
+        options, defaults = group_options(group), dict(self.defaults)
+        if not defaults.keys() - {"adamw_lr"} <= options.keys():
+            return set(options)
+        self.algorithm.complete_options(defaults)
+        same = {key for key in defaults if key in options and is_same(options[key], defaults[key])}
+        return options.keys() - (same - {"algorithm"} if "use_muon" in options else same)
+
+    def admit(self, index: int, group: Group) -> None:
+        """Comes before torch fills the group with the defaults."""
+        self._spell_out(group)
+        own = self._own[index] = self._own_keys(group)
+        if "lr" in own and group.get("algorithm") == "adamw" and "adamw_lr" in self.defaults:
+            group.setdefault("adamw_lr", None)
+        options = self.defaults | group
+        ruled = {key for rule in self.rules for key in RATES - own if key in rule.options}
+        if "unscheduled_lr" in group or (options.get("adamw_lr") is None and not ruled):
+            return
+        NON_NEGATIVE.check("lr", options["lr"])
+        if not float(options["lr"]):
+            raise ValueError(
+                "lr is 0, but adamw_lr and the rules' rates are scaled as lr is from here on. Give "
+                "the peak rate, and let the schedule start from 0."
+            )
+        group["unscheduled_lr"] = float(options["lr"])
+
+    def check_reach(self, weights: Collection[Weight]) -> None:
+        """Refuses rules and roles that have nothing to say of the constructor's weights."""
+        rules.check_matches(self.rules, weights)
+        root = self.source.roles
+        is_placed = root is self.source.model or not weights
+        if root is None or is_placed or any(map(_Reading(self.source, root).home_of, weights)):
+            return
+        raise ValueError(
+            f"the module given as roles has none of the parameters, such as "
+            f"{next(iter(weights)).label}; pass the module that they are from"
+        )
+
+    def place(
+        self, group_of: Mapping[Weight, int], groups: Sequence[Group]
+    ) -> dict[Weight, Placement]:
+        root = self.source.roles
+        reading = _Reading(self.source, root) if group_of and root is not None else None
+        own = {}
+        for index in set(group_of.values()):
+            keys = self._own[index] if index in self._own else self._own_keys(groups[index])
+            own[index] = {key: value for key, value in groups[index].items() if key in keys}
+        return {
+            weight: Placement(index, *self._decide(weight, groups[index], own[index], reading))
+            for weight, index in group_of.items()
+        }
+
+    def _ruled(self, weight: Weight, own: Group) -> tuple[Group, list[str]]:
+        """What the rules give a weight, the later before the earlier, and a reason for each."""
+        taken = {*own, *(["use_muon"] if "algorithm" in own else [])}
+        ruled: Group = {}
+        reasons: list[str] = []
+        for rule in reversed(self.rules):
+            options = {key: value for key, value in rule.options.items() if key not in taken}
+            if options and rule.matches(weight):
+                ruled |= options
+                taken |= {*options, *(["use_muon"] if "algorithm" in options else [])}
+                reasons.insert(0, f"the rule {rule.pattern!r} sets {_listed(options)}")
+        ruled.pop("use_muon", None)
+        if "lr" in ruled and "adamw_lr" not in taken:
+            ruled["adamw_lr"] = None
+        return ruled, reasons
+
+    def _decide(
+        self, weight: Weight, group: Group, own: Group, reading: _Reading | None
+    ) -> tuple[Group, str, tuple[str, ...]]:
+        ruled, reasons = self._ruled(weight, own)
+        given = ruled | own
+        role = reading.role_of(weight, given) if reading else NO_ROLES
+        overrides = {key: value for key, value in role.options.items() if key not in own} | ruled
+        if ruled:  # other options may follow from those
+            completed = self.defaults | given
+            before = dict(completed)
+            self.algorithm.complete_options(completed)
+            derived = {k: v for k, v in completed.items() if not is_same(v, before.get(k))}
+            overrides |= {k: v for k, v in derived.items() if not is_same(v, group.get(k))}
+        if chosen := {key: own[key] for key in ("use_muon", *SHAPING) if key in own}:
+            reasons.append(f"its group sets {_listed(chosen)}")
+        if "algorithm" not in given:
+            vector = "a vector" if weight.shape else "a scalar"
+            reasons.insert(0, role.reason if len(weight.shape) > 1 else vector)
+        fixed = {*given, *(PARTS if given.keys() & PARTS else ())}
+        read = tuple(key for key in SHAPING if reading and key not in fixed)
+        return overrides, "; ".join(reasons), read
