@@ -59,9 +59,12 @@ class MatrixEngine:
         self.algorithm = algorithm
         self.roster = Roster(channels=1)
         self.structural: Sequence[str] = (*structural_names(algorithm), "use_muon")
-        self.counters: Mapping[str, type] = dict(
-            step=int, since_refresh=int, stream=str, skipped_entries=int
-        )
+        self.counters: Mapping[str, type] = {
+            "step": int,
+            "since_refresh": int,
+            "stream": str,
+            "skipped_entries": int,
+        }
         self._records: dict[Weight, Record] = {}
         self._shelves: list[Shelf] = []
         self._variants: list[Variant] = []
