@@ -1,7 +1,7 @@
 """Every private PyTorch name that shardopt uses, so that a new release is checked in one place."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -90,6 +90,29 @@ def make_dtensor(
 def timeout_of(group: ProcessGroup) -> timedelta | None:
     options = getattr(group._get_backend(group._device_types[0]), "options", None)
     return getattr(options, "_timeout", None)
+
+
+def wrap_world(
+    world: Callable[[Any], Any], check: Callable[[Any], Any], maker: Callable[[Any], Any]
+) -> Callable[[], None]:
+    """Wraps what torch.distributed's functions look up in each call, and returns the undoing.
+
+    That is the record of the groups, the test of a `group=`, and what `new_group` calls.
+    """
+    names = vars(torch.distributed.distributed_c10d)
+    wraps = {"_world": world, "_rank_not_in_group": check, "_new_group_with_tag": maker}
+    before = {name: names[name] for name in wraps}
+    names.update({name: wrap(before[name]) for name, wrap in wraps.items()})
+    return lambda: names.update(before)
+
+
+def step_without_global_hooks(optimizer: torch.optim.Optimizer) -> None:
+    step: Any = type(optimizer).step
+    has_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    if has_hooks or "step" in vars(optimizer) or not getattr(step, "hooked", False):
+        optimizer.step()
+    else:
+        step.__wrapped__(optimizer)
 
 
 def state_dict_hooks(optimizer: torch.optim.Optimizer, kind: str) -> list[Any]:
