@@ -62,8 +62,6 @@ def _row(algorithm: Algorithm, weight: Weight, options: Group, reason: str) -> R
     matrices = [matrix.shape for matrix in cut(weight, algorithm, options).values()]
     if not matrices and options["algorithm"] != "adamw" and len(weight.shape) > 1:
         reason += "; but it is empty" if 0 in weight.shape else "; so it holds only vectors"
-    elif not matrices and options["algorithm"] != "adamw" and not reason.startswith("a "):
-        reason += "; but it is no matrix"
     return Row(algorithm.name if matrices else "adamw", matrices, reason, weight.shape)
 
 

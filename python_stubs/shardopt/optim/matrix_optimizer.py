@@ -12,9 +12,10 @@ from shardopt.optim.engines.matrix.engine import MatrixEngine
 from shardopt.optim.optimizer import ShardedOptimizer
 from shardopt.optim.options import CommonOptions, Group, Options, RoleOptions, nearest
 from shardopt.optim.parameters.groups import Params
+from shardopt.optim.parameters.reading import Source
 from shardopt.optim.parameters.rules import Rules
 from shardopt.optim.parameters.tracking import Tracker
-from shardopt.optim.placer import Placer, Source
+from shardopt.optim.placer import Placer
 
 COMMON = CommonOptions(lr=1e-3, weight_decay=0.0, betas=(0.9, 0.95), eps=1e-8, seed=0)
 # Private methods that the first release's manual named. Ignoring an override would change results.

@@ -1,66 +1,21 @@
 """Decides each weight's options: its group's own, then the rules', its role's and the defaults."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
-
-from shardopt.distributed.weights import Weight, unwrapped
+from shardopt.distributed.weights import Weight
 from shardopt.optim.algorithm import Algorithm
 from shardopt.optim.engines.matrix.groups import check_options, option_names
 from shardopt.optim.engines.protocol import Placement
-from shardopt.optim.options import NON_NEGATIVE, Group, nearest, one_of
+from shardopt.optim.options import NON_NEGATIVE, Group, nearest
 from shardopt.optim.parameters import rules
 from shardopt.optim.parameters.groups import group_options, is_same
-from shardopt.optim.parameters.roles import Role, Roles
+from shardopt.optim.parameters.reading import NO_ROLES, PARTS, Alarm, Reading, Source
+from shardopt.optim.parameters.roles import Role
+from shardopt.optim.parameters.tracking import is_trained
 
 RATES = {"lr", "adamw_lr"}
-PARTS = ("split", "num_heads")  # they go together, so the user sets both or neither
 SHAPING = ("algorithm", "batch_dims", *PARTS)
-NO_ROLES = Role({}, "a matrix by its shape, since no module was given as roles")
-NOT_IN_ROLES = Role({}, "a matrix by its shape, since the module given as roles does not have it")
-
-
-@dataclass
-class Source:
-    """What the constructor was told of the model."""
-
-    roles: nn.Module | None
-    model: nn.Module | None  # which may give a warning, but never an option
-    split_fused: bool
-    per_head: bool
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.roles, nn.Module | None):
-            raise TypeError(f"roles must be a torch.nn.Module, not {type(self.roles).__name__}")
-        for name, value in (("split_fused", self.split_fused), ("per_head", self.per_head)):
-            one_of(False, True).check(name, value)
-            if value and self.roles is None:
-                raise ValueError(f"{name}=True reads the model; pass roles=, the module")
-
-
-class _Reading:
-    """Of the module as it is now. It may have grown by the time that a group is added."""
-
-    def __init__(self, source: Source, root: nn.Module) -> None:
-        self.source, self.roles = source, Roles(root)
-        self.modules = set(root.modules())
-        self.named = {unwrapped(f"{path}."): module for path, module in root.named_modules()}
-
-    def home_of(self, weight: Weight) -> tuple[nn.Module, str] | None:
-        """By name, if the module is a copy of the one that is trained."""
-        path, _, attribute = weight.label.rpartition(".")
-        if weight.module is not None and weight.module in self.modules:
-            return weight.module, attribute
-        module = self.named.get(f"{path}.")
-        return (module, attribute) if module is not None and hasattr(module, attribute) else None
-
-    def role_of(self, weight: Weight, given: Group) -> Role:
-        """`given` is what the group and the rules have set."""
-        if not (home := self.home_of(weight)):
-            return NOT_IN_ROLES
-        return self.roles.of(*home, weight.shape)
 
 
 def _listed(options: Group) -> str:
@@ -73,12 +28,26 @@ def _shown(value: Any) -> str:
     return "a function" if callable(value) else repr(value)
 
 
+def _reason(weight: Weight, role: Role, ruled: list[str], own: Group, given: Group) -> str:
+    reasons = list(ruled)
+    if chosen := {key: own[key] for key in ("use_muon", *SHAPING) if key in own}:
+        reasons.append(f"its group sets {_listed(chosen)}")
+    if len(weight.shape) < 2:
+        reasons.insert(0, "a vector" if weight.shape else "a scalar")
+    elif "algorithm" not in given:
+        reasons.insert(0, role.reason)
+    elif given["algorithm"] != "adamw" and role.options.keys() - {"algorithm"}:
+        reasons.append(role.reason)
+    return "; ".join(reasons)
+
+
 class Placer:
     def __init__(
         self, algorithm: Algorithm, defaults: Group, given: rules.Rules | None, source: Source
     ) -> None:
         self.algorithm, self.defaults, self.source = algorithm, defaults, source
         self.rules = rules.parse(given)
+        self._alarm = Alarm(source)
         self._own: dict[int, set[str]] = {}  # the keys that the user gave each group
         for rule in self.rules:
             self._check(rule)
@@ -133,7 +102,7 @@ class Placer:
         rules.check_matches(self.rules, weights)
         root = self.source.roles
         is_placed = root is self.source.model or not weights
-        if root is None or is_placed or any(map(_Reading(self.source, root).home_of, weights)):
+        if root is None or is_placed or any(map(Reading(self.source, root).home_of, weights)):
             return
         raise ValueError(
             f"the module given as roles has none of the parameters, such as "
@@ -144,15 +113,26 @@ class Placer:
         self, group_of: Mapping[Weight, int], groups: Sequence[Group]
     ) -> dict[Weight, Placement]:
         root = self.source.roles
-        reading = _Reading(self.source, root) if group_of and root is not None else None
+        reading = Reading(self.source, root) if group_of and root is not None else None
         own = {}
         for index in set(group_of.values()):
             keys = self._own[index] if index in self._own else self._own_keys(groups[index])
             own[index] = {key: value for key, value in groups[index].items() if key in keys}
-        return {
-            weight: Placement(index, *self._decide(weight, groups[index], own[index], reading))
-            for weight, index in group_of.items()
-        }
+        placements, unguided = {}, {}
+        for weight, index in group_of.items():
+            ruled, reasons = self._ruled(weight, own[index])
+            given = ruled | own[index]
+            role = reading.role_of(weight, given) if reading else NO_ROLES
+            overrides = {key: value for key, value in role.options.items() if key not in given}
+            overrides |= ruled | (self._derived(given, groups[index]) if ruled else {})
+            fixed = {*given, *(PARTS if given.keys() & PARTS else ())}
+            read = tuple(key for key in SHAPING if reading and key not in fixed)
+            reason = _reason(weight, role, reasons, own[index], given)
+            placements[weight] = Placement(index, overrides, reason, read)
+            if "algorithm" not in given and not given.get("batch_dims") and is_trained(weight):
+                unguided[weight] = role
+        self._alarm.check(unguided, group_of, self.algorithm.name)
+        return placements
 
     def _ruled(self, weight: Weight, own: Group) -> tuple[Group, list[str]]:
         """What the rules give a weight, the later before the earlier, and a reason for each."""
@@ -170,24 +150,10 @@ class Placer:
             ruled["adamw_lr"] = None
         return ruled, reasons
 
-    def _decide(
-        self, weight: Weight, group: Group, own: Group, reading: _Reading | None
-    ) -> tuple[Group, str, tuple[str, ...]]:
-        ruled, reasons = self._ruled(weight, own)
-        given = ruled | own
-        role = reading.role_of(weight, given) if reading else NO_ROLES
-        overrides = {key: value for key, value in role.options.items() if key not in own} | ruled
-        if ruled:  # other options may follow from those
-            completed = self.defaults | given
-            before = dict(completed)
-            self.algorithm.complete_options(completed)
-            derived = {k: v for k, v in completed.items() if not is_same(v, before.get(k))}
-            overrides |= {k: v for k, v in derived.items() if not is_same(v, group.get(k))}
-        if chosen := {key: own[key] for key in ("use_muon", *SHAPING) if key in own}:
-            reasons.append(f"its group sets {_listed(chosen)}")
-        if "algorithm" not in given:
-            vector = "a vector" if weight.shape else "a scalar"
-            reasons.insert(0, role.reason if len(weight.shape) > 1 else vector)
-        fixed = {*given, *(PARTS if given.keys() & PARTS else ())}
-        read = tuple(key for key in SHAPING if reading and key not in fixed)
-        return overrides, "; ".join(reasons), read
+    def _derived(self, given: Group, group: Group) -> Group:
+        """The options that follow from a rule's, as they would from a group's."""
+        before = self.defaults | given
+        completed = dict(before)
+        self.algorithm.complete_options(completed)
+        derived = {k: v for k, v in completed.items() if not is_same(v, before.get(k))}
+        return {k: v for k, v in derived.items() if not is_same(v, group.get(k))}

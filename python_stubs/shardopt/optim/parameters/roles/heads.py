@@ -1,0 +1,119 @@
+"""Finds the layers that give a model's outputs, each with the evidence for it."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+
+from torch import nn
+
+from shardopt.optim.parameters.roles import layers
+from shardopt.optim.parameters.roles.outline import Linear, Outline
+from shardopt.optim.parameters.roles.tree import Path, Tree, is_in_block
+
+# By these, models of transformers and of timm say which layer is their head.
+DECLARATIONS = ("get_output_embeddings", "get_classifier")
+# Names that mean a head anywhere outside the blocks, and names that do so for the last layer.
+SURE_NAMES = {"lm_head", "head", "embed_out", "classifier", "unembed", "to_logits"}
+LAST_NAMES = {"output", "fc"}
+HEAD_WORDS = {"head", "heads", "classifier", "classifiers", "score", "logits", "predictor"}
+# Layers whose outputs are cut up or compared, so that no other layer takes as many inputs.
+INNER_NAME = re.compile(
+    r"(.*_)?(w?qkv|w?kv|w?[qkv]|query|key|gate|router|up|attn|attention|pooler|ffn|mlp)(_.*)?"
+    r"|in_proj.*|c_fc|fc1|w[13i]+|wg|.*moe.*"
+)
+# More outputs for each input than a hidden layer has, unless it is small.
+TALL_RATIO, TALL_OUTPUTS = 7, 4096
+
+DECLARED = "the model declares it its head"
+TOKENS = "a head, with one output for each token"
+CLASSES = "a head, with one output for each class"
+SINGLE = "a head, with a single output"
+UNREAD = "a head, since it follows the model's body and no layer takes its outputs"
+NAMED = "a head, by its name"
+
+
+def _has_head_word(path: Path) -> bool:
+    return any(word in HEAD_WORDS for name in path for word in layers.words(name))
+
+
+def _declared(tree: Tree, outline: Outline) -> Iterator[Path]:
+    for module in tree.paths:
+        for method in filter(None, (getattr(type(module), name, None) for name in DECLARATIONS)):
+            found = None
+            with contextlib.suppress(Exception):  # as in a pipeline stage that has lost its head
+                found = method(module)
+            for head in found if isinstance(found, tuple | list | nn.ModuleList) else [found]:
+                if isinstance(head, nn.Module) and head in tree.paths:
+                    yield outline.last_within.get(tree.paths[head], tree.paths[head])
+
+
+def _in_block(outline: Outline, linear: Linear) -> str | None:
+    """Extra heads come in lists too, as those that predict several tokens do."""
+    path, outputs = linear.path, linear.outputs
+    if outputs in outline.widths or outline.last_within[path[:-1]] != path:
+        return None
+    if outputs in outline.vocabularies or outputs == max(outline.table_rows, default=None):
+        return TOKENS
+    return CLASSES if outputs in outline.classes and _has_head_word(path) else None
+
+
+def _last_of_all(outline: Outline, linear: Linear) -> str | None:
+    """It needs less evidence, since there its outputs may be as many as a hidden layer's."""
+    largest = max(outline.table_rows, default=None)
+    if linear.outputs in (outline.vocabularies or {largest}) and "pooler" not in linear.path:
+        return TOKENS
+    if linear.outputs in outline.classes and linear.outputs not in outline.table_widths:
+        return CLASSES if linear.outputs != linear.inputs or _has_head_word(linear.path) else None
+    return None
+
+
+def _unread(outline: Outline, index: int) -> str | None:
+    """For a layer outside the blocks whose outputs no layer near it takes."""
+    _, path, inputs, outputs = outline.linears[index]
+    if outputs == 1:
+        return SINGLE
+    if outputs in outline.classes:
+        return CLASSES
+    if outputs in outline.vocabularies | outline.table_rows:
+        return TOKENS
+    is_last_beside = outline.last_within[path[:-1]] == path
+    if _has_head_word(path[-1:]) or (_has_head_word(path) and is_last_beside):
+        return NAMED
+    if outputs >= TALL_OUTPUTS and outputs > TALL_RATIO * inputs and is_last_beside:
+        return UNREAD
+    # A plain chain of layers looks just like a part of a longer one, so nothing is made of it.
+    has_body = outline.has_blocks or outline.table_rows or outline.convolutions
+    if not has_body or path[-1].isdigit() or index < outline.after_blocks:
+        return None
+    is_projection = any({"projection", "projector"} & set(layers.words(name)) for name in path)
+    return None if is_projection or outputs in outline.widths else UNREAD
+
+
+def _evidence(outline: Outline, index: int) -> str | None:
+    linear = outline.linears[index]
+    path = linear.path
+    if not path:
+        return None
+    is_inner = bool(INNER_NAME.fullmatch(path[-1].lower())) and not _has_head_word(path[-1:])
+    if is_in_block(path):
+        return None if is_inner else _in_block(outline, linear)
+    is_last = path == outline.last_within[()]
+    reason = _last_of_all(outline, linear) if is_last else None
+    if not (reason or is_inner or outline.feeds_another(index)):
+        reason = _unread(outline, index)
+    is_named = path[-1] in SURE_NAMES or (is_last and path[-1] in LAST_NAMES)
+    return reason or (NAMED if is_named else None)
+
+
+def find_heads(tree: Tree, outline: Outline) -> dict[Path, str]:
+    """By path, so that a layer's wrappers and PEFT's copies of it are heads too."""
+    heads = {path: NAMED for path in tree.paths.values() if path[-1:] == ("lm_head",)}
+    for module, path in outline.convolutions.items():
+        outputs = layers.number(module, "out_channels")
+        is_output = outputs in outline.vocabularies | outline.classes
+        if is_output and _has_head_word(path) and not is_in_block(path):
+            heads[path] = CLASSES if outputs in outline.classes else TOKENS
+    for index, linear in enumerate(outline.linears):
+        if reason := _evidence(outline, index):
+            heads[linear.path] = reason
+    return dict.fromkeys(_declared(tree, outline), DECLARED) | heads

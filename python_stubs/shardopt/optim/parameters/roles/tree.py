@@ -1,0 +1,92 @@
+"""A model as its author wrote it, seen through whatever wraps its modules."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple, TypeAlias
+
+from torch import Tensor, nn
+
+from shardopt.distributed.weights import unwrapped
+
+Path: TypeAlias = tuple[str, ...]
+
+# PEFT keeps the layer that it adapts, and the copies of a layer that it trains whole, under these.
+BASE = "base_layer"
+PEFT_WRAPPERS = re.compile(rf"(?<![^.])({BASE}|original_module|modules_to_save\.[^.]+)\.")
+CONTAINERS = (nn.ParameterDict, nn.ParameterList)
+
+
+def is_in_block(path: Path) -> bool:
+    """One of the modules around it has a number, as the layers of a stack do."""
+    return any(name[-1:].isdigit() for name in path[:-1])
+
+
+class Home(NamedTuple):
+    """The module that computes with a parameter, and what it calls it."""
+
+    module: nn.Module
+    name: str
+
+
+class Tree:
+    def __init__(self, root: nn.Module) -> None:
+        self.root = root
+        self.paths: dict[nn.Module, Path] = {}
+        self.adapted: dict[nn.Module, nn.Module] = {}  # for each part of an adapter, its layer
+        self._holders: dict[nn.Module, Home] = {}
+        for path, module in root.named_modules():
+            dotted = PEFT_WRAPPERS.sub("", unwrapped(f"{path}."))
+            self.paths[module] = tuple(filter(None, dotted.split(".")))
+            for name, child in module.named_children():
+                self._holders.setdefault(child, Home(module, name))
+            self._note_adapter(module)
+
+    def _note_adapter(self, module: nn.Module) -> None:
+        children = dict(module.named_children())
+        if (base := children.pop(BASE, None)) is not None:
+            parts = (part for child in children.values() for part in child.modules())
+            self.adapted |= dict.fromkeys([module, *parts], base)
+
+    def layers(self) -> Iterator[tuple[nn.Module, Path]]:
+        """In the order of their registration, and without adapters."""
+        return ((m, path) for m, path in self.paths.items() if m not in self.adapted)
+
+    def home(self, module: nn.Module, attribute: str) -> Home:
+        """Lists of parameters and parametrizations only hold them for another module."""
+        holder = self._holders.get(module)
+        if holder and isinstance(module, nn.utils.parametrize.ParametrizationList):
+            owner = self._holders.get(holder.module)
+            return Home(owner.module, holder.name) if owner else holder
+        if holder and isinstance(module, CONTAINERS):
+            return Home(holder.module, f"{holder.name}.{attribute}")
+        return Home(module, attribute)
+
+    @cached_property
+    def _places(self) -> dict[int, list[Home]]:
+        places = defaultdict(list)
+        for module in self.paths:
+            # FSDP1 leaves views of its flat parameter as plain attributes, which are tied alike.
+            plain = [(name, own) for name, own in vars(module).items() if isinstance(own, Tensor)]
+            named = module.named_parameters(recurse=False, remove_duplicate=False)
+            for name, tensor in (*named, *plain):
+                places[id(tensor)].append(Home(module, name))
+        return places
+
+    def ties(self, module: nn.Module, attribute: str) -> list[Home]:
+        """The other places of the same parameter."""
+        places = self._places.get(id(getattr(module, attribute, None)), ())
+        return [place for place in places if place.module is not module]
+
+    def settings(self) -> Iterator[tuple[str, int]]:
+        """The integers that the modules and their configs hold, such as `vocab_size`."""
+        holders: dict[int, object] = {}
+        for module in self.paths:
+            own = [module, *map(vars(module).get, ("config", "cfg", "args", "model_args"))]
+            holders |= {id(holder): holder for holder in own}
+        for holder in holders.values():
+            values = dict(holder if isinstance(holder, dict) else getattr(holder, "__dict__", {}))
+            if isinstance(labels := values.get("id2label"), dict):
+                values["num_labels"] = len(labels)
+            yield from ((str(k), v) for k, v in values.items() if type(v) is int)
