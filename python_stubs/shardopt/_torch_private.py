@@ -1,5 +1,6 @@
 """Every private PyTorch name that shardopt uses, so that a new release is checked in one place."""
 
+import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
@@ -140,6 +141,22 @@ def is_fsdp2_record(holder: object) -> bool:
     return (
         "sharded_param" in holder if type(holder) is dict else type(holder).__name__ == "FSDPParam"
     )
+
+
+def slots_of(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """Its parameters, buffers and submodules, also those that are None or there twice."""
+    return module._parameters, module._buffers, module._modules
+
+
+def local_output_ways(module: nn.Module) -> int:
+    """Under `ColwiseParallel`, among how many ranks its outputs are cut, if it gives plain ones."""
+    for hook in filter(inspect.isfunction, module._forward_hooks.values()):
+        if hook.__qualname__.startswith("distribute_module"):
+            known = inspect.getclosurevars(hook).nonlocals
+            match getattr(known.get("output_fn"), "args", ()):
+                case ((placement,), True) if placement.is_shard() and placement.dim in (-1, 2):
+                    return int(known["device_mesh"].size())
+    return 1
 
 
 def is_in_backward() -> bool:

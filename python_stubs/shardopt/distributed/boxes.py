@@ -29,6 +29,10 @@ class Box(NamedTuple):
         size = tuple(end - first for first, end in zip(start, ends, strict=True))
         return Box(start, size) if all(n > 0 for n in size) else None
 
+    def within(self, piece: "Box") -> Sequence["Box"]:
+        """Its parts that lie in a piece of the tensor."""
+        return [box] if (box := self.overlap(piece)) else []
+
     def moved(self, source: "Box", target: "Box") -> "Box":
         """Where this part of `source` lies once `source` is put at `target`."""
         shifted = zip(self.start, source.start, target.start, strict=True)

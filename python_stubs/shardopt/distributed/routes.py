@@ -101,10 +101,9 @@ class Routes:
         for unit in units:
             pieces = holders[unit.weight.name]
             mine = {piece.box: index for index, piece in enumerate(unit.weight.pieces)}
-            for piece in sorted(pieces if unit.owner == me else mine):
-                box, replicas = piece.overlap(unit.box), pieces[piece]
-                if box is None:
-                    continue
+            known = sorted(pieces if unit.owner == me else mine)
+            for piece, box in ((p, part) for p in known for part in unit.box.within(p)):
+                replicas = pieces[piece]
                 # One replica sends: the owner if it can, or else the one in its part of the mesh.
                 nearest = replicas[unit.owner * len(replicas) // ranks]
                 sender = unit.owner if unit.owner in replicas else nearest

@@ -210,6 +210,18 @@ def unpack(params: Any, model: nn.Module | None) -> tuple[Any, nn.Module | None]
     return params.named_parameters(), params if model is None else model
 
 
+def shapes_in(root: nn.Module) -> dict[nn.Module, dict[str, Shape]]:
+    """The global shape of each parameter, by its module and attribute. Not collective."""
+    shapes: dict[nn.Module, dict[str, Shape]] = defaultdict(dict)
+    for module in root.modules():
+        for attribute, param in module.named_parameters(recurse=False, remove_duplicate=False):
+            if not is_fsdp1_parameter(param):
+                shapes[module][attribute] = tuple(getattr(param, "ds_shape", param.shape))
+    for member in fsdp1_members(root.modules()):
+        shapes[member.module][member.attribute] = tuple((member.spec or member).shape)
+    return dict(shapes)
+
+
 class Reader:
     """Turns an optimizer's parameters into weights, a group at a time. Collective under FSDP1."""
 

@@ -8,6 +8,7 @@ import difflib
 import functools
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
+from numbers import Integral
 from typing import Annotated, Any, NamedTuple, TypeAlias, TypedDict, get_type_hints
 
 from torch import Tensor
@@ -52,7 +53,14 @@ NON_NEGATIVE = Rule(lambda x: 0 <= float(x) < math.inf, "zero or more")
 POSITIVE = Rule(lambda x: 0 < x < math.inf, "positive")
 DECAY = Rule(lambda x: 0 <= x < 1, "in [0, 1)")
 BETAS = Rule(lambda x: len(x) == 2 and all(map(DECAY.holds, x)), "two numbers in [0, 1)")
-SPLIT = Rule(lambda x: len(x) == 2 and len(x[1]) > 0, "(dim, sizes)")
+SPLIT = Rule(
+    lambda x: (
+        len(x) in (2, 3)
+        and len(x[1]) > 0
+        and all(isinstance(n, Integral) for n in (*x[::2], *x[1]))
+    ),
+    "(dim, sizes) or (dim, sizes, repeats), in integers",
+)
 # For a rate in mid-run. A schedule may round its way just past zero, and a tensor may be on a GPU.
 FINITE = Rule(lambda x: isinstance(x, Tensor) or math.isfinite(x), "finite")
 RATES = ("lr", "weight_decay")
@@ -73,7 +81,7 @@ class RoleOptions(TypedDict):
 
     algorithm: Annotated[str, STRUCTURAL]
     batch_dims: Annotated[int, count(0), STRUCTURAL]
-    split: Annotated[tuple[int, list[int]] | None, optional(SPLIT), STRUCTURAL]
+    split: Annotated[tuple[Any, ...] | None, optional(SPLIT), STRUCTURAL]
 
 
 @functools.cache

@@ -3,15 +3,17 @@
 import functools
 import math
 import operator
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardopt.distributed import boxes
 from shardopt.distributed.boxes import Box, Shape
 from shardopt.distributed.plan import Unit
+from shardopt.distributed.stripes import Stripes
 from shardopt.distributed.weights import Weight
 from shardopt.optim.algorithm import Algorithm, Cost, Cutting
-from shardopt.optim.options import Options
+from shardopt.optim.options import Options, Rule, count
 
 # The FLOPs of a large product that take as long as the passes over one entry, measured on a CPU.
 PASSES_PER_ENTRY = 100
@@ -22,6 +24,11 @@ RESERVED = ("header", "step", "since_refresh", "counts", "skipped_entries")
 
 _grid = functools.lru_cache(maxsize=64)(boxes.grid)  # the layers of a stack share their boxes
 
+HEADS = Rule(
+    lambda x: count(1).holds(x) or (len(x) > 0 and all(map(count(1).holds, x))),
+    "a positive integer, or a list with one for each part of split",
+)
+
 
 class Matrix(NamedTuple):
     """What follows from a matrix's shape and options."""
@@ -31,26 +38,72 @@ class Matrix(NamedTuple):
     cost: Cost
 
 
-def _blocks(span: range, limit: int) -> list[range]:
-    """As few as `limit` allows, and as even as can be."""
-    count = -(-len(span) // limit)
-    edges = [len(span) * index // count for index in range(count + 1)]
+class Part(NamedTuple):
+    """Along one dimension: a span, and its copies in the next periods if it is interleaved."""
+
+    span: range
+    copies: int = 1
+
+    def later(self, periods: int, period: int, copies: int = 1) -> "Part":
+        start = self.span.start + periods * period
+        return Part(range(start, start + len(self.span)), copies)
+
+
+def _even(span: range, pieces: int) -> list[range]:
+    edges = [len(span) * index // pieces for index in range(pieces + 1)]
     return [span[start:stop] for start, stop in pairwise(edges)]
 
 
-def _split_spans(shape: Shape, split: tuple[int, list[int]]) -> tuple[int, list[range]]:
-    dim, sizes = split
-    if not -len(shape) <= dim < len(shape) or sum(sizes) != shape[dim] or min(sizes) < 1:
+def _blocks(part: Part, limit: int, period: int) -> list[Part]:
+    """As few as `limit` allows, and as even as can be. An interleaved part keeps spans whole."""
+    if limit >= len(part.span):
+        runs = _even(range(part.copies), -(-part.copies // (limit // len(part.span))))
+        return [part.later(run.start, period, len(run)) for run in runs]
+    spans = [part.later(index, period).span for index in range(part.copies)]
+    return [Part(block) for span in spans for block in _even(span, -(-len(span) // limit))]
+
+
+def _split_parts(shape: Shape, split: Sequence[Any]) -> tuple[int, list[Part]]:
+    dim, sizes, repeats = (*split, 1)[:3]
+    is_dim = -len(shape) <= dim < len(shape)
+    if not is_dim or sum(sizes) * repeats != shape[dim] or min(*sizes, repeats) < 1:
         raise ValueError(
             f"has the global shape {shape}, which split={split} does not fit; give (dim, sizes) "
-            "with sizes that add up to the global size of dim"
+            "with sizes that add up to the global size of dim, or (dim, sizes, repeats) with sizes "
+            "that fill it when they are repeated"
         )
-    return dim, [range(a, b) for a, b in pairwise(accumulate(sizes, initial=0))]
+    edges = pairwise(accumulate(sizes, initial=0))
+    if len(sizes) == 1:
+        return dim % len(shape), [Part(range(shape[dim]))]
+    return dim % len(shape), [Part(range(start, stop), repeats) for start, stop in edges]
 
 
-def _matrix_shape(size: Shape, batch_dims: int, cutting: Cutting) -> Shape:
-    """The shape in which the algorithm sees a box of this size."""
-    shape = size[batch_dims:]
+def _heads(parts: Sequence[Part], heads: int | Sequence[int], period: int) -> list[Part]:
+    """One count is that of the first part, and the others have heads of the same size."""
+    sizes = [len(part.span) * part.copies for part in parts]
+    counts: Sequence[float]
+    counts = [heads * size / sizes[0] for size in sizes] if isinstance(heads, int) else heads
+    if len(counts) != len(parts) or any(
+        n % part.copies or size % n for part, size, n in zip(parts, sizes, counts, strict=True)
+    ):
+        cut = f"parts of {sizes} rows" if len(parts) > 1 else f"{sizes[0]} rows"
+        raise ValueError(
+            f"has {cut}, which num_heads={heads} does not cut into whole heads of one size; give "
+            "the number of heads on all ranks together, or a list with a number for each part"
+        )
+    return [
+        head
+        for part, size, n in zip(parts, sizes, counts, strict=True)
+        for head in _blocks(part, size // int(n), period)
+    ]
+
+
+def _matrix_shape(box: Box, batch_dims: int, cutting: Cutting) -> Shape:
+    """The shape in which the algorithm sees a box."""
+    size = list(box.size)
+    if isinstance(box, Stripes):
+        size[box.dim : box.dim + 2] = [size[box.dim] * size[box.dim + 1]]
+    shape = tuple(size[batch_dims:])
     return (shape[0], math.prod(shape[1:])) if len(shape) > 2 and cutting.merge_dims else shape
 
 
@@ -59,18 +112,26 @@ def _boxes(shape: Shape, options: Options, cutting: Cutting) -> list[Box]:
     least_dims = 1 if cutting.vectors else 2
     if options["algorithm"] == "adamw" or len(shape) - batch_dims < least_dims or 0 in shape:
         return []
-    spans = [[range(size)] for size in shape]
+    parts, along = [[Part(range(size))] for size in shape], batch_dims
     if options["split"] is not None:
-        dim, parts = _split_spans(shape, options["split"])
-        spans[dim] = parts
+        along, given = _split_parts(shape, options["split"])
+        parts[along] = given
+    period = parts[along][-1].span.stop
+    if options.get("num_heads") is not None:
+        parts[along] = _heads(parts[along], options["num_heads"], period)
     merged = len(shape) - batch_dims > 2 and cutting.merge_dims
     for dim in range(len(shape)):
         limit = 1 if dim < batch_dims else cutting.block_size
         if limit and merged and dim > batch_dims:  # these become the columns together
             limit = max(1, limit // math.prod(shape[dim + 1 :]))
         if limit:
-            spans[dim] = [block for span in spans[dim] for block in _blocks(span, limit)]
-    return _grid(tuple(map(tuple, spans)))
+            parts[dim] = [block for part in parts[dim] for block in _blocks(part, limit, period)]
+    firsts = _grid(tuple(tuple(part.span for part in own) for own in parts))
+    copies = {part.span.start: part.copies for part in parts[along] if part.copies > 1}
+    if not copies:
+        return firsts
+    counts = (copies.get(box.start[along], 1) for box in firsts)
+    return [Stripes.repeating(box, along, period, n) for box, n in zip(firsts, counts, strict=True)]
 
 
 def state_shapes(algorithm: Algorithm, shape: Shape, options: Options) -> dict[str, Shape]:
@@ -103,8 +164,8 @@ def cut(weight: Weight, algorithm: Algorithm, options: Options) -> dict[Unit, Ma
     try:
         parts = _boxes(weight.shape, options, cutting)
         matrices = {
-            size: _matrix(algorithm, _matrix_shape(size, options["batch_dims"], cutting), options)
-            for size in dict.fromkeys(box.size for box in parts)
+            size: _matrix(algorithm, _matrix_shape(box, options["batch_dims"], cutting), options)
+            for size, box in {box.size: box for box in parts}.items()
         }
     except ValueError as error:
         raise ValueError(f"{weight.label} {error}") from None

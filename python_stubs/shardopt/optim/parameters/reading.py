@@ -9,6 +9,7 @@ from torch import nn
 
 from shardopt.distributed.weights import Weight, unwrapped
 from shardopt.optim.options import Group, one_of
+from shardopt.optim.parameters.fused import FusedWeights
 from shardopt.optim.parameters.roles import LAST_LAYER, Role, Roles
 from shardopt.optim.parameters.roles.suspects import likely_ends
 
@@ -41,6 +42,7 @@ class Reading:
 
     def __init__(self, source: Source, root: nn.Module) -> None:
         self.source, self.roles = source, Roles(root)
+        self.fused = FusedWeights(root, source.split_fused, source.per_head, source.model)
         self.modules = set(root.modules())
         self.named = {unwrapped(f"{path}."): module for path, module in root.named_modules()}
 
@@ -56,7 +58,11 @@ class Reading:
         """`given` is what the group and the rules have set."""
         if not (home := self.home_of(weight)):
             return NOT_IN_ROLES
-        return self.roles.of(*home, weight.shape)
+        role = self.roles.of(*home, weight.shape)
+        if (role.options | given).get("algorithm") == "adamw" or given.keys() & PARTS:
+            return role
+        parts, reason = self.fused.of(*home, weight.shape)
+        return Role(role.options | parts, "; ".join(filter(None, (role.reason, reason))))
 
 
 class Alarm:

@@ -21,7 +21,7 @@ from shardopt.optim.options import (
     optional,
     structural_of,
 )
-from shardopt.optim.parameters.cutting import Matrix, state_shapes
+from shardopt.optim.parameters.cutting import HEADS, Matrix, state_shapes
 from shardopt.optim.parameters.groups import frozen, group_options, is_same, unread, warn_unread
 
 # OneCycleLR and CyclicLR leave these in a group whose momentum they cycle.
@@ -31,7 +31,7 @@ CYCLED = {"base_momentum", "max_momentum"}
 class RareOptions(TypedDict, total=False):
     """They have no defaults, since `dcp.load` would ask for keys that earlier checkpoints lack."""
 
-    num_heads: int | list[int] | None  # which the cutting checks against the shape
+    num_heads: Annotated[int | list[int] | None, optional(HEADS)]
     use_muon: Annotated[bool, one_of(False, True)]
     adamw_lr: Annotated[float | Tensor | None, optional(NON_NEGATIVE)]
     # The group's `lr` at which `adamw_lr` and the rules' rates hold as they were given.

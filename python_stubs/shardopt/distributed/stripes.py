@@ -1,0 +1,60 @@
+"""Parts of a tensor whose rows are not adjacent, as the queries of an interleaved QKV are."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from shardopt.distributed import boxes
+from shardopt.distributed.boxes import Box, Shape
+
+
+def _replaced(shape: Shape, dim: int, count: int, new: Sequence[int]) -> Shape:
+    return *shape[:dim], *new, *shape[dim + count :]
+
+
+class Stripes(Box):
+    """A box of a tensor whose dimension `dim` is seen as two: which period, and where in it.
+
+    So it has one dimension more than the tensor, and it is a view of the tensor all the same.
+    """
+
+    dim: int
+    period: int
+
+    @staticmethod
+    def like(box: Box, dim: int, period: int) -> "Stripes":
+        stripes = Stripes(*box)
+        stripes.dim, stripes.period = dim, period
+        return stripes
+
+    @staticmethod
+    def repeating(first: Box, dim: int, period: int, count: int) -> "Stripes":
+        """`first`, and its copies a period apart along `dim`."""
+        start = _replaced(first.start, dim, 1, divmod(first.start[dim], period))
+        size = _replaced(first.size, dim, 1, (count, first.size[dim]))
+        return Stripes.like(Box(start, size), dim, period)
+
+    def within(self, piece: Box) -> Sequence[Box]:
+        """A piece may start and end inside a period, which makes three parts."""
+        dim, period = self.dim, self.period
+        span = range(piece.start[dim], piece.start[dim] + piece.size[dim])
+        folded = (
+            Box(_replaced(piece.start, dim, 1, own.start), _replaced(piece.size, dim, 1, own.size))
+            for own in boxes.from_flat((-(-span.stop // period), period), span)
+        )
+        return [Stripes.like(box, dim, period) for box in map(self.overlap, folded) if box]
+
+    def first_and_strides(self, whole: Shape) -> list[int]:
+        periods = whole[self.dim] // self.period
+        return super().first_and_strides(_replaced(whole, self.dim, 1, (periods, self.period)))
+
+    def of(self, tensor: Tensor, holding: Box | None = None) -> Tensor:
+        if isinstance(holding, Stripes):
+            return super().of(tensor, holding)
+        dim, period = self.dim, self.period
+        (index, offset), (count, width) = self.start[dim : dim + 2], self.size[dim : dim + 2]
+        hull = Box(
+            _replaced(self.start, dim, 2, [index * period + offset]),
+            _replaced(self.size, dim, 2, [(count - 1) * period + width]),
+        )
+        return hull.of(tensor, holding).unfold(dim, width, period).movedim(-1, dim + 1)

@@ -1,0 +1,233 @@
+"""What the outputs of a projection are: queries, keys and values by head, or gate and up.
+
+Names and shapes choose the weights that are looked at, and the probe says where the parts lie.
+"""
+
+import itertools
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from shardopt._torch_private import local_output_ways
+from shardopt.optim.parameters.fused.probe import Cut, Probe
+from shardopt.optim.parameters.fused.tree import Projection, Tree
+
+QUERY, KEY, VALUE, GATE = "query", "key", "value", "gate"
+ROTARY_QUERY, ROTARY_KEY = "rotary query", "rotary key"
+UNNAMED = "attention input"
+QKV = QUERY, KEY, VALUE
+GATED = GATE, "up"
+
+# By a weight's name. The first that matches counts.
+FUSED = {
+    "qkvz": (*QKV, GATE),
+    "qkv|query_key_value|c_attn|w_pack": QKV,
+    "(^|_)w?kv($|_)|key_value": (KEY, VALUE),
+    "(^|_)w?qk($|_)|query_key": (QUERY, KEY),
+    "gate_?(and_)?up|up_?gate$|w1[23]$": GATED,
+}
+BEFORE = "(to_|w_?|linear_|proj_)?"
+AFTER = "(_?(proj(ection)?|lin(ear)?|attn|net|layer))?(_weight)?"
+SEPARATE = {
+    f"{BEFORE}({names}){AFTER}": part
+    for names, part in (("q|query|queries", QUERY), ("k|keys?", KEY), ("v|values?", VALUE))
+}
+LATENT_QUERY, LATENT_DOWN, LATENT_UP = "q_b_proj|wq_b|q_proj|wq", "w?kv_a.*", "w?kv_b.*"
+# Their fused weight has the values before the keys.
+VALUES_FIRST = re.compile("CodeGen|Moss")
+
+HEAD_SIZES = ("qk_head_dim", "head_k_dim", "head_dim", "head_size", "attention_head_size")
+HEAD_SIZES += ("d_head", "dim_head", "dim_per_head", "key_value_proj_dim", "head_dimension")
+VALUE_HEAD_SIZES = ("v_head_dim", "head_v_dim")
+HEAD_COUNTS = ("num_heads", "n_heads", "n_head", "num_attention_heads", "heads", "nhead")
+
+
+class Part(NamedTuple):
+    name: str
+    size: int  # in one repeat
+    heads: int | None = None  # in all the repeats
+
+
+class Layout(NamedTuple):
+    dim: int
+    parts: tuple[Part, ...]
+    repeats: int = 1
+
+    @property
+    def width(self) -> int:
+        return self.repeats * sum(part.size for part in self.parts)
+
+
+class UncertainError(Exception):
+    """The weight looks fused, but where its parts lie is not known."""
+
+
+def _number(holders: Iterable[Any], names: Sequence[str]) -> int | None:
+    values = (getattr(holder, name, None) for holder in holders for name in names)
+    return next((value for value in values if type(value) is int and value >= 0), None)
+
+
+def _is_attention(module: nn.Module) -> bool:
+    return bool(re.search("attention|attn|mha", type(module).__name__.lower()))
+
+
+def _output_dim(weight: Projection) -> int | None:
+    if isinstance(weight.module, nn.Linear | nn.Conv1d | nn.Conv2d | nn.MultiheadAttention):
+        return 0
+    return 1 if type(weight.module).__name__.endswith("Conv1D") else None  # transformers'
+
+
+def _separate(weight: Projection) -> str | None:
+    return next(
+        (part for names, part in SEPARATE.items() if re.fullmatch(names, weight.name)), None
+    )
+
+
+def _fits(names: Sequence[str], sizes: Sequence[int]) -> bool:
+    if len(names) != len(sizes):
+        return False
+    if len(names) == 2:
+        return names != GATED or sizes[0] == sizes[1]
+    return sizes[0] == sizes[1] or sizes[1] == sizes[2] or sizes[0] % sizes[1] == 0
+
+
+class Layouts:
+    def __init__(self, tree: Tree, with_heads: bool) -> None:
+        self.tree, self.with_heads, self.probe = tree, with_heads, Probe(tree)
+
+    def of(self, weight: Projection) -> Layout | None:
+        """None for a weight that is neither fused nor made of heads."""
+        if isinstance(weight.module, nn.MultiheadAttention):
+            names = QKV if weight.attribute == "in_proj_weight" else (_separate(weight) or UNNAMED,)
+            size, heads = weight.module.embed_dim, weight.module.num_heads
+            return Layout(0, tuple(Part(name, size, heads) for name in names))
+        if layout := self._latent(weight):
+            return layout
+        if re.fullmatch(LATENT_DOWN, weight.name) and not weight.name.startswith("kv_attn"):
+            return None
+        if weight.name == "w13" and weight.shape[-3:-2] == (2,):  # a stack of the two
+            return None
+        if part := _separate(weight):
+            return self._separate(weight, part)
+        names = next((own for text, own in FUSED.items() if re.search(text, weight.name)), None)
+        return self._named(weight, names) if names else self._unnamed(weight)
+
+    def _cut(self, weight: Projection, names: Sequence[str]) -> Cut | None:
+        """Under tensor parallelism, a module may have been told of one rank's heads alone."""
+        cut, ways = self.probe.cut_of(weight, len(names)), local_output_ways(weight.module)
+        if ways > 1 and not (cut and _fits(names, cut.sizes)):
+            return self.probe.cut_of(weight, len(names), ways=ways)
+        return cut
+
+    def _named(self, weight: Projection, names: tuple[str, ...]) -> Layout | None:
+        cut = self._cut(weight, names)
+        if cut and weight.name == "c_attn" and len(cut.sizes) == 2 and len(set(cut.sizes)) == 1:
+            names = KEY, VALUE  # of cross-attention
+        if names == QKV and VALUES_FIRST.search(type(weight.owner).__name__):
+            names = QUERY, VALUE, KEY
+        if cut and _fits(names, cut.sizes):
+            return self._layout(weight, cut, names)
+        raise UncertainError
+
+    def _unnamed(self, weight: Projection) -> Layout | None:
+        """Attention that widens its input, or a layer of whose outputs the next takes half."""
+        dim = _output_dim(weight)
+        if _is_attention(weight.owner) and dim is not None:
+            is_wide = weight.shape[dim] > weight.shape[1 - dim]
+            cut = self._cut(weight, QKV) if is_wide else None
+            if cut and len(cut.sizes) == 3 and cut.sizes[1] == cut.sizes[2]:
+                return self._layout(weight, cut, QKV if "in_proj" in weight.name else [UNNAMED] * 3)
+        if weight.name.startswith("in_proj") or not self._is_halved(
+            weight
+        ):  # as a state space's is
+            return None
+        cut = self._cut(weight, GATED)
+        return self._layout(weight, cut, GATED) if cut and _fits(GATED, cut.sizes) else None
+
+    def _is_halved(self, weight: Projection) -> bool:
+        def sides(own: Projection, output: bool) -> Sequence[int]:
+            dim = _output_dim(own)
+            return own.shape[-2:] if dim is None else [own.shape[dim if output else 1 - dim]]
+
+        others = [own for own in self.tree.projections(weight.owner) if own != weight]
+        if len(others) > 1:  # the next is one that returns to this one's width
+            others = [own for own in others if {*sides(own, True)} & {*sides(weight, False)}]
+        return any(2 * n in sides(weight, True) for own in others for n in sides(own, False))
+
+    def _siblings(self, weight: Projection) -> dict[str | None, Projection]:
+        return {_separate(own): own for own in self.tree.projections(weight.owner)}
+
+    def _separate(self, weight: Projection, part: str) -> Layout | None:
+        dim, siblings = _output_dim(weight), self._siblings(weight)
+        if dim is None or not (_is_attention(weight.owner) or siblings.keys() >= set(QKV)):
+            return None
+        if part == QUERY and self._is_halved(weight):
+            cut = self._cut(weight, GATED)
+            # A gate beside each head, and not the halves of a head that rotary embeddings take.
+            sizes = self._head_sizes(weight, {}) if cut and _fits(GATED, cut.sizes) else {}
+            if cut and sizes.get(QUERY) and cut.sizes[0] % sizes[QUERY] == 0:
+                return self._layout(weight, cut, (QUERY, GATE))
+        return self._layout(weight, Cut(dim, (weight.shape[dim],), 1), [part])
+
+    def _layout(self, weight: Projection, cut: Cut, names: Sequence[str]) -> Layout:
+        widths = {name: size * cut.repeats for name, size in zip(names, cut.sizes, strict=True)}
+        sizes = self._head_sizes(weight, widths) if self.with_heads and names != GATED else {}
+        if any(size % sizes.get(name, 1) for name, size in zip(names, cut.sizes, strict=True)):
+            sizes = {}
+        parts = (
+            Part(name, size, size * cut.repeats // sizes[name] if sizes else None)
+            for name, size in zip(names, cut.sizes, strict=True)
+        )
+        return Layout(cut.dim, tuple(parts), cut.repeats)
+
+    def _head_sizes(self, weight: Projection, widths: dict[str, int]) -> dict[str, int]:
+        """By part. A module's count of heads comes last, since it may be one rank's."""
+        owner, siblings, fused = weight.owner, self._siblings(weight), len(widths)
+        for name, own in siblings.items():
+            if name and (dim := _output_dim(own)) is not None:
+                widths = {name: own.shape[dim]} | widths
+        keys, values = widths.get(KEY), widths.get(VALUE)
+        size, value_size = _number([owner], HEAD_SIZES), _number([owner], VALUE_HEAD_SIZES)
+        ways = local_output_ways(weight.module)
+        if not size and widths:
+            last, parts = (siblings[VALUE], 1) if VALUE in siblings else (weight, fused)
+            cut = self.probe.cut_of(last, parts, ways=ways, to_heads=True)
+            if cut and cut.head_size and cut.head_size < cut.sizes[-1] * cut.repeats // ways:
+                value_size = cut.head_size
+                size = value_size * keys // values if keys and values else value_size
+        if not size and widths:
+            count = _number([getattr(owner, "config", None)] if ways > 1 else [owner], HEAD_COUNTS)
+            queries = widths.get(QUERY) or max(widths.values())
+            size = queries // count if count and queries % count == 0 else None
+        if not size:
+            return {}
+        value_size = value_size or (size * values // keys if keys and values else size) or size
+        gate_size = value_size if fused > 3 else size
+        return {QUERY: size, KEY: size, UNNAMED: size, VALUE: value_size, GATE: gate_size}
+
+    def _latent(self, weight: Projection) -> Layout | None:
+        """DeepSeek's. Each head has rows without positions, and then rotary rows or values."""
+        near = list(itertools.islice(self.tree.ancestors(weight.owner), 2))
+        names = ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+        numbers = [_number([*near, getattr(weight.owner, "config", None)], [n]) for n in names]
+        if None in numbers or _output_dim(weight) != 0:
+            return None
+        rank, plain, rotary, value = (number or 0 for number in numbers)
+        siblings = (own.name for own in self.tree.projections(weight.owner))
+        if re.fullmatch(LATENT_DOWN, weight.name):
+            sizes = {"latent": rank, ROTARY_KEY: rotary}
+        elif re.fullmatch(LATENT_UP, weight.name):
+            sizes = {KEY: plain, VALUE: value}
+        elif re.fullmatch(LATENT_QUERY, weight.name) and any("kv_a" in name for name in siblings):
+            sizes = {QUERY: plain, ROTARY_QUERY: rotary}
+        else:
+            return None
+        sizes = {name: size for name, size in sizes.items() if size}
+        repeats, rest = divmod(weight.shape[0], sum(sizes.values()))
+        seen = self.probe.cut_of(weight, len(sizes)) if len(sizes) > 1 else None
+        if rest or (seen and len(seen.sizes) > 1 and seen[1:3] != (tuple(sizes.values()), repeats)):
+            raise UncertainError
+        heads = None if "latent" in sizes else repeats
+        return Layout(0, tuple(Part(name, size, heads) for name, size in sizes.items()), repeats)
