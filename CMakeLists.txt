@@ -64,12 +64,14 @@ add_library(shardopt SHARED
   ops/kron_update.cpp
   ops/modes.cpp
   ops/newton_schulz.cpp
+  ops/newton_schulz_table.cpp
   ops/overlap.cpp
   ops/project.cpp
   ops/registration.cpp
   ops/scratch.cpp
   ops/spectrum.cpp
   ops/steps/gemm_refresh.cpp
+  ops/steps/kl_factors.cpp
   ops/steps/kron.cpp
   ops/steps/muon.cpp
   ops/steps/parts.cpp

@@ -4,6 +4,9 @@
 
 #include <ATen/ops/empty.h>
 
+#include <cmath>
+#include <utility>
+
 #include "kernels/cpu/fixed_point.h"
 #include "ops/groups.h"
 #include "ops/registration.h"
@@ -15,15 +18,10 @@ namespace {
 using kernels::matrices;
 using kernels::Precision;
 using kernels::PrecisionScope;
+using kernels::Quadratic;
 using kernels::Structure;
 using kernels::symmetric_matrices;
 using kernels::Unfolding;
-
-// Muon's coefficients.
-constexpr kernels::Quadratic kStep{3.4445, -4.7750, 2.0315};
-
-// Each step on R multiplies its rounding errors by 3.4445², so R is made afresh from X this often.
-constexpr int64_t kStepsPerGram = 3;
 
 // A temporary this small is not worth splitting.
 constexpr int64_t kSmallElements = int64_t{1} << 16;
@@ -36,26 +34,21 @@ Precision precision_for_gram(const at::Tensor& x) {
   return x.is_cpu() ? Precision::kFp32 : Precision::kFp16;
 }
 
-// On a square X a step on R costs as much as a step on X, which is the more accurate. The planner's
-// costs and the sharding rule ask here too.
-int64_t steps_per_gram(int64_t rows, int64_t cols) {
-  return 4 * std::max(rows, cols) >= 5 * std::min(rows, cols) ? kStepsPerGram : 1;
-}
-
 // Polynomials of one matrix commute, so their products are symmetric.
 void multiply_commuting(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b) {
   kernels::multiply(matrices(out, Structure::kSymmetric), symmetric_matrices(a),
                     symmetric_matrices(b));
 }
 
-at::Tensor step_polynomial(const at::Tensor& gram, at::ScalarType dtype) {
+at::Tensor step_polynomial(const at::Tensor& gram, const Quadratic& step, at::ScalarType dtype) {
   at::Tensor out = empty_as(gram, dtype);
-  kernels::backend_for(gram).quadratic(out, gram, kStep);
+  kernels::backend_for(gram).quadratic(out, gram, step);
   return out;
 }
 
 // Uses `gram` up, which must be contiguous. The result is of the dtype that X is kept in.
-at::Tensor multiplier(const at::Tensor& gram, int64_t steps, bool normalise) {
+at::Tensor multiplier(const at::Tensor& gram, NewtonSchulzTable::Steps run, bool normalise) {
+  const int64_t steps = std::ssize(run);
   const at::ScalarType kept = operand_dtype(gram);
   const at::ScalarType own = gram.scalar_type();
   at::Tensor squared_norm;
@@ -65,7 +58,7 @@ at::Tensor multiplier(const at::Tensor& gram, int64_t steps, bool normalise) {
   }
   const PrecisionScope careful(precision_for_gram(gram));
   at::Tensor total =
-      steps == 0 ? shifted(gram, 0, 1) : step_polynomial(gram, steps == 1 ? kept : own);
+      steps == 0 ? shifted(gram, 0, 1) : step_polynomial(gram, run[0], steps == 1 ? kept : own);
   if (steps > 1) {
     at::Tensor polynomial = total;
     at::Tensor spare = empty_as(gram, own);
@@ -73,7 +66,7 @@ at::Tensor multiplier(const at::Tensor& gram, int64_t steps, bool normalise) {
       multiply_commuting(spare, gram, polynomial);
       multiply_commuting(gram, polynomial, spare);
       polynomial.reset();
-      polynomial = step_polynomial(gram, own);
+      polynomial = step_polynomial(gram, run[step], own);
       if (step + 1 == steps && kept != own) spare = empty_as(gram, kept);
       multiply_commuting(spare, polynomial, total);
       std::swap(total, spare);
@@ -103,48 +96,74 @@ void multiply_in_place(const at::Tensor& matrix, const at::Tensor& x, int64_t di
   }
 }
 
-void orthogonalise(const at::Tensor& out, const at::Tensor& x, int64_t steps) {
+void orthogonalise(const at::Tensor& out, const at::Tensor& x, const NewtonSchulzTable& table) {
+  const PrecisionScope enough(newton_schulz_precision(x, table));
   const at::Tensor start = out.scalar_type() == state_dtype(x) ? out : empty_state(x);
   // With the largest entry at one, the squares neither overflow nor vanish.
   start.copy_(x).div_(nonzero_(max_magnitude(start)));
-  out.copy_(iterate_newton_schulz(start, steps, /*normalise=*/true));
+  out.copy_(iterate_newton_schulz(start, table, /*normalise=*/true));
+}
+
+// A CPU's quickest 16 bits suit most matrices but not all, so each one chooses for itself.
+bool chooses_by_matrix(const at::Tensor& x) {
+  return x.is_cpu() && x.scalar_type() == at::kFloat &&
+         PrecisionScope::current() == Precision::kBf16;
+}
+
+Precision precision_for_matrix(const Unfolding& x, const NewtonSchulzTable& table) {
+  const auto bears = [&](Precision precision) {
+    return table.precision_for(precision) == precision;
+  };
+  if (bears(Precision::kFp16) && kernels::cpu::suits_fixed_point(x)) return Precision::kFp16;
+  return bears(Precision::kBf16) ? Precision::kBf16 : Precision::kFp32;
+}
+
+// For the planner's costs and the sharding rule: the runs, and whether they bear TF32.
+std::tuple<std::vector<int64_t>, bool> plan_runs(int64_t rows, int64_t cols, int64_t steps,
+                                                 c10::ArrayRef<double> coefficients) {
+  TORCH_CHECK(!coefficients.empty() && coefficients.size() % 3 == 0 && steps >= 0,
+              "shardopt: that is no Newton-Schulz table");
+  const NewtonSchulzTable table(coefficients, steps);
+  const NewtonSchulzTable::Runs runs = table.runs(rows, cols, Precision::kAmbient);
+  return {{runs.begin(), runs.end()},
+          table.precision_for(Precision::kAmbient) == Precision::kAmbient};
 }
 
 }  // namespace
 
-at::Tensor iterate_newton_schulz(at::Tensor x, int64_t steps, bool normalise) {
+Precision newton_schulz_precision(const at::Tensor& x, const NewtonSchulzTable& table) {
+  const Precision wanted = PrecisionScope::current();
+  if (x.scalar_type() == at::kDouble) return Precision::kFp32;
+  return chooses_by_matrix(x) ? wanted : table.precision_for(wanted);
+}
+
+at::Tensor iterate_newton_schulz(at::Tensor x, const NewtonSchulzTable& table, bool normalise) {
   const int64_t batch_dims = x.dim() - 2;
   const int64_t dim = x.size(-2) <= x.size(-1) ? batch_dims : batch_dims + 1;
-  std::optional<PrecisionScope> fixed_point;
-  if (x.is_cpu() && x.scalar_type() == at::kFloat &&
-      PrecisionScope::current() == Precision::kBf16) {
-    // A CPU's quickest 16 bits suit most matrices but not all, so each one chooses for itself.
+  std::optional<PrecisionScope> chosen;
+  if (chooses_by_matrix(x)) {
     if (x.numel() > x.size(-2) * x.size(-1)) {
       for (int64_t i = 0; i < x.size(0); ++i)
-        x[i].copy_(iterate_newton_schulz(x[i], steps, normalise));
+        x[i].copy_(iterate_newton_schulz(x[i], table, normalise));
       return x;
     }
-    if (kernels::cpu::suits_fixed_point({x, batch_dims, dim}))
-      fixed_point.emplace(Precision::kFp16);
+    chosen.emplace(precision_for_matrix({x, batch_dims, dim}, table));
   }
   const int64_t side = x.size(dim);
   const kernels::Range cols{0, std::max(x.size(-2), x.size(-1))};
-  const int64_t run_length = steps_per_gram(x.size(-2), x.size(-1));
-  const kernels::Range all{0, steps};
-  const int64_t runs = std::max<int64_t>(1, all.pieces(run_length));
-  // Coarse products can turn the first R's small eigenvalues negative, so their short run is first.
-  const bool is_coarse = x.scalar_type() != at::kDouble && PrecisionScope::is_coarse();
   // A GPU is better off with one large product.
   const int64_t width =
       x.is_cpu() ? std::max({side, cols.pieces(kMaxParts), kSmallElements / side}) : cols.size();
 
   const at::Tensor gram = empty_gram(x, side);
   at::Tensor spare = width < cols.size() ? at::Tensor() : empty_operand(x);
-  for (int64_t run = 0; run < runs; ++run) {
+  NewtonSchulzTable::Steps rest = table.steps();
+  for (const int64_t length : table.runs(x.size(-2), x.size(-1), PrecisionScope::current())) {
     const Unfolding wide{x, batch_dims, dim};
     kernels::multiply(matrices(gram, Structure::kSymmetric), wide, wide.t());
-    const int64_t length = all.piece(is_coarse ? runs - 1 - run : run, run_length).size();
-    const at::Tensor matrix = multiplier(gram, length, normalise && run == 0);
+    const at::Tensor matrix =
+        multiplier(gram, rest.slice(0, length), std::exchange(normalise, false));
+    rest = rest.slice(length);
     if (spare.defined()) {
       kernels::multiply({spare, batch_dims, dim}, matrices(matrix), wide);
       std::swap(x, spare);
@@ -156,35 +175,55 @@ at::Tensor iterate_newton_schulz(at::Tensor x, int64_t steps, bool normalise) {
 }
 
 at::Tensor newton_schulz(const at::Tensor& x, int64_t steps) {
+  return newton_schulz_with(x, steps, kMuonCoefficients);
+}
+
+at::Tensor newton_schulz_with(const at::Tensor& x, int64_t steps,
+                              c10::ArrayRef<double> coefficients) {
   const Checks checks("newton_schulz", {x, "x"});
   checks.require(x.dim() >= 2, "x has shape ", x.sym_sizes(),
                  " but must have at least two dimensions");
   checks.require(steps >= 0, "steps is ", steps, " but must be zero or positive");
+  checks.require(!coefficients.empty() && coefficients.size() % 3 == 0, "coefficients has ",
+                 coefficients.size(), " numbers but must have a, b and c for each of some steps");
+  checks.require(std::ranges::all_of(coefficients, [](double each) { return std::isfinite(each); }),
+                 "coefficients is ", coefficients, " but must be finite");
+  const NewtonSchulzTable table(coefficients, steps);
   at::Tensor out = at::empty_symint(x.sym_sizes(), x.options());
   for_each_group(x, x.dim() - 2,
-                 [&](const Group& group) { orthogonalise(group(out), group(x), steps); });
+                 [&](const Group& group) { orthogonalise(group(out), group(x), table); });
   return out;
 }
 
-at::Tensor newton_schulz_multiplier(const at::Tensor& gram, int64_t steps, bool normalise) {
+at::Tensor newton_schulz_multiplier(const at::Tensor& gram, c10::ArrayRef<double> coefficients,
+                                    bool normalise) {
   const Checks checks("newton_schulz_multiplier", {gram, "gram"});
   checks.square_matrices({gram, "gram"});
+  c10::SmallVector<Quadratic> run;
+  for (size_t i = 0; i + 2 < coefficients.size(); i += 3) {
+    run.push_back({coefficients[i], coefficients[i + 1], coefficients[i + 2]});
+  }
   at::Tensor out = empty_state(gram);
   for_each_group(gram, gram.dim() - 2, [&](const Group& group) {
     const at::Tensor part = group(gram);
-    group(out).copy_(multiplier(empty_state(part).copy_(part), steps, normalise));
+    group(out).copy_(multiplier(empty_state(part).copy_(part), run, normalise));
   });
   return out;
 }
 
 TORCH_LIBRARY_FRAGMENT(shardopt, library) {
   define<newton_schulz>(library, "newton_schulz(Tensor x, int steps=5) -> Tensor");
+  define<newton_schulz_with>(
+      library, "newton_schulz.coefficients(Tensor x, int steps, float[] coefficients) -> Tensor");
 }
 
 TORCH_LIBRARY_FRAGMENT(shardopt_local, library) {
   define<newton_schulz_multiplier>(
-      library, "newton_schulz_multiplier(Tensor gram, int steps, bool normalise) -> Tensor");
-  library.def("newton_schulz_steps_per_gram(int rows, int cols) -> int", steps_per_gram);
+      library,
+      "newton_schulz_multiplier(Tensor gram, float[] coefficients, bool normalise) -> Tensor");
+  library.def(
+      "newton_schulz_runs(int rows, int cols, int steps, float[] coefficients) -> (int[], bool)",
+      plan_runs);
 }
 
 }  // namespace shardopt::ops

@@ -56,7 +56,7 @@ class CudaBackend final : public Backend {
 
   void squared_norms(const at::Tensor& partials, at::TensorList tensors) const override {
     const int64_t members_each = partials.size(0) / std::ssize(tensors);
-    with_type<double, float, Bf16>(tensors[0], [&]<class T>(T) {
+    with_type<double, float, Bf16, Fp16>(tensors[0], [&]<class T>(T) {
       std::vector<const T*> starts;
       for (const at::Tensor& tensor : tensors) starts.push_back(tensor.const_data_ptr<T>());
       C10_CUDA_CHECK(cuda::squared_norms<T>(partials.mutable_data_ptr<double>(), starts,

@@ -70,5 +70,7 @@ template cudaError_t squared_norms(double*, std::span<const float* const>, int64
                                    cudaStream_t);
 template cudaError_t squared_norms(double*, std::span<const Bf16* const>, int64_t, int64_t,
                                    cudaStream_t);
+template cudaError_t squared_norms(double*, std::span<const Fp16* const>, int64_t, int64_t,
+                                   cudaStream_t);
 
 }  // namespace shardopt::kernels::cuda

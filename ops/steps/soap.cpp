@@ -9,6 +9,7 @@
 #include "kernels/cpu/copies.h"
 #include "ops/eigenbasis.h"
 #include "ops/steps/gemm_refresh.h"
+#include "ops/steps/kl_factors.h"
 #include "ops/steps/stack.h"
 #include "ops/tensors.h"
 
@@ -96,11 +97,18 @@ void refresh(const Stack& stack, const kernels::AdamOptions& adam) {
   }
 }
 
+using Bases = c10::SmallVector<at::Tensor, 4>;
+
+Bases bases_of(const Stack& stack) {
+  Bases bases;
+  for (const at::Tensor& basis : stack.each_dim("basis")) bases.push_back(as_operand(basis));
+  return bases;
+}
+
 // Adam's direction for the gradient in the bases, turned back.
 at::Tensor rotated_adam(const Stack& stack, const at::Tensor& grad,
                         const kernels::AdamOptions& adam) {
-  c10::SmallVector<at::Tensor, 4> bases;
-  for (const at::Tensor& basis : stack.each_dim("basis")) bases.push_back(as_operand(basis));
+  const Bases bases = bases_of(stack);
   at::Tensor rotated = multiply_each_dim(grad, bases, true);
   at::Tensor direction = rotated.is_same(grad) ? empty_operand(grad) : rotated;
   stack.adam(rotated, adam, direction);
@@ -108,6 +116,16 @@ at::Tensor rotated_adam(const Stack& stack, const at::Tensor& grad,
   return multiply_each_dim(std::move(direction), bases, false);
 }
 
+// The same, with the factors moved by KL-Shampoo's rule, which shares the rotation.
+at::Tensor rotated_adam_with_kl(const Stack& stack, const at::Tensor& grad,
+                                const kernels::AdamOptions& adam, double shampoo_beta) {
+  const Bases bases = bases_of(stack);
+  at::Tensor rotated = rotate_and_accumulate_kl(stack, grad, bases, shampoo_beta, adam.eps);
+  stack.adam(rotated, adam, rotated);
+  return multiply_each_dim(std::move(rotated), bases, false);
+}
+
+template <bool kKl>
 StackStep soap(const Options& options) {
   const kernels::AdamOptions adam{options["beta1"], options["beta2"], options["eps"], false};
   Scale corrected;
@@ -117,9 +135,11 @@ StackStep soap(const Options& options) {
   const auto update = [=, normalise = options.flag("normalize_grads"),
                        shampoo_beta = options["shampoo_beta"]](const Stack& stack) {
     const at::Tensor grad = stack.gradient(operand_dtype(stack.state("exp_avg")));
-    stack.accumulate_factors(grad, stack.each_dim("factor"), shampoo_beta);
+    const bool whitens = kKl && stack.step > 1 && has_eigenvalues(stack);
+    if (!whitens) stack.accumulate_factors(grad, stack.each_dim("factor"), shampoo_beta);
     if (stack.step == 1) return;
-    const at::Tensor direction = rotated_adam(stack, grad, adam);
+    const at::Tensor direction = whitens ? rotated_adam_with_kl(stack, grad, adam, shampoo_beta)
+                                         : rotated_adam(stack, grad, adam);
     if (!normalise) return stack.emit(direction, corrected);
     const SquaredNorms norms(direction);
     Scale scale = corrected;
@@ -129,7 +149,9 @@ StackStep soap(const Options& options) {
   };
   return [=](const Stack& stack) {
     update(stack);
-    if (stack.step == 1 || stack.refresh_due()) refresh(stack, adam);
+    if (stack.step > 1 && !stack.refresh_due()) return;
+    refresh(stack, adam);
+    if (kKl) estimate_eigenvalues(stack);
   };
 }
 
@@ -138,7 +160,14 @@ const bool kRegistered = register_algorithm(
     {.state = {"exp_avg", "exp_avg_sq"},
      .by_dim = {"factor", "basis"},
      .options = {"beta1", "beta2", "shampoo_beta", "eps", "correct_bias", "normalize_grads"}},
-    soap);
+    soap<false>);
+
+const bool kRegisteredKl = register_algorithm(
+    "kl_soap",
+    {.state = {"exp_avg", "exp_avg_sq"},
+     .by_dim = {"factor", "basis", "eigenvalues"},
+     .options = {"beta1", "beta2", "shampoo_beta", "eps", "correct_bias", "normalize_grads"}},
+    soap<true>);
 
 }  // namespace
 }  // namespace shardopt::ops::steps

@@ -96,14 +96,18 @@ at::Tensor gathered(at::TensorList members, const at::Tensor& like, at::ScalarTy
 // `x`, multiplied along each dimension by its matrix or that matrix's transpose, if it has one.
 at::Tensor multiply_each_dim(at::Tensor x, at::TensorList matrices, bool transposed);
 
+// Each is a list of numbers, and most have one.
 class Options {
  public:
-  explicit Options(const c10::Dict<std::string, double>& values) : values_(values) {}
-  double operator[](const char* name) const { return values_.at(name); }
-  [[nodiscard]] bool flag(const char* name) const { return values_.at(name) != 0; }
+  using Values = c10::Dict<std::string, c10::List<double>>;
+
+  explicit Options(const Values& values) : values_(values) {}
+  double operator[](const char* name) const { return values_.at(name).get(0); }
+  [[nodiscard]] bool flag(const char* name) const { return (*this)[name] != 0; }
+  [[nodiscard]] std::vector<double> list(const char* name) const { return values_.at(name).vec(); }
 
  private:
-  const c10::Dict<std::string, double>& values_;
+  const Values& values_;
 };
 
 using StackStep = std::function<void(const Stack&)>;

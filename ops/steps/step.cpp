@@ -191,7 +191,7 @@ struct Call {
 //
 // A `batched` call never waits for the device, unless a refresh is due or it is `starting`: some
 // matrix has not yet reached the step from which the algorithm is steady.
-void step_matrices_(const std::string& name, const c10::Dict<std::string, double>& options,
+void step_matrices_(const std::string& name, const Options::Values& options,
                     const std::string& precision, bool batched, bool starting,
                     const c10::List<MaybeTensor>& grads, at::TensorList outs, at::TensorList states,
                     const at::Tensor& counts, at::IntArrayRef refreshes, std::optional<double> lr,
@@ -247,7 +247,7 @@ auto algorithm_signature(const std::string& name) {
 TORCH_LIBRARY_FRAGMENT(shardopt_local, library) {
   define_step<step_matrices_>(
       library,
-      "step_matrices_(str algorithm, Dict(str, float) options, str precision, bool batched, "
+      "step_matrices_(str algorithm, Dict(str, float[]) options, str precision, bool batched, "
       "bool starting, Tensor?[] grads, Tensor(a!)[] outs, Tensor(b!)[] states, Tensor(c!) counts, "
       "int[] refreshes, float? lr=None, Tensor? device_lr=None, float decay=0, int[] steps=[], "
       "int[] places=[], Tensor? elapsed=None, bool bare=False) -> ()");

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "kernels/common/passes/descent.h"
+#include "kernels/common/passes/neurons.h"
 #include "kernels/common/tiles.h"
 
 namespace shardopt::kernels {
@@ -28,6 +29,7 @@ using AnyJob = JobOf<
     MomentumPass<double, double>,
     MomentumPass<float, float>, MomentumPass<Bf16, float>,
     MomentumPass<float, Bf16>, MomentumPass<Bf16, Bf16>,
+    RowMomentPass<double>, RowMomentPass<float>,
     CountPass, ScalePass<double>, ScalePass<float>,
     DescentPass<double, double>,
     DescentPass<float, float>, DescentPass<float, Bf16>, DescentPass<float, Fp16>,

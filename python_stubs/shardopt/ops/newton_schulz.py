@@ -1,8 +1,22 @@
 import torch
 from torch import Tensor
 
+from shardopt._coefficients import USUAL_STEPS, Coefficients, table_and_steps
 
-def newton_schulz(x: Tensor, steps: int = 5) -> Tensor:
-    """Muon's orthogonalisation of each matrix in the last two dimensions, whatever its scale."""
-    result: Tensor = torch.ops.shardopt.newton_schulz.default(x, steps)
+
+def newton_schulz(
+    x: Tensor, steps: int | None = None, coefficients: Coefficients | None = None
+) -> Tensor:
+    """Muon's orthogonalisation of each matrix in the last two dimensions, whatever its scale.
+
+    `coefficients` is a triple (a, b, c), a list with one for each step, "polar_express" or
+    "deepseek_v4". By default there are five steps, or as many as the list or the name has.
+    """
+    op = torch.ops.shardopt.newton_schulz
+    result: Tensor
+    if coefficients is None:
+        result = op.default(x, USUAL_STEPS if steps is None else steps)
+    else:
+        table, steps = table_and_steps(coefficients, steps)
+        result = op.coefficients(x, steps, table.flat())
     return result

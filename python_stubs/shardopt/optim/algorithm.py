@@ -86,6 +86,8 @@ class Algorithm:
     # Structural options that a group may set. They have no default, since `dcp.load` would then ask
     # for a key that earlier checkpoints lack.
     group_only: tuple[str, ...] = ()
+    # The same for options that may change in mid-run.
+    optional: tuple[str, ...] = ()
 
     @property
     def settings(self) -> Options:

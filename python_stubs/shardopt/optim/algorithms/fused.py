@@ -30,6 +30,11 @@ def _signature(name: str) -> Signature:
     return Signature(*OPS.algorithm_signature(name))
 
 
+def departures(given: Options, usual: Options) -> Options:
+    """The arguments that were not left at their defaults. Only those are put in the groups."""
+    return {name: value for name, value in given.items() if value is not usual[name]}
+
+
 def check_sides(sides: Sequence[int], shapes: Mapping[str, Shape], option: str) -> None:
     if any(side > MAX_SIDE for side in sides):
         size = sum(map(math.prod, shapes.values())) * torch.float32.itemsize
@@ -50,13 +55,18 @@ class FusedAlgorithm(Algorithm):
         self.defaults, self.precision, self.stagger = defaults, precision, stagger
         self.structural = structural_of(self.typed_options)
         self.check_options(defaults)
-        self._agree("options", self.numbers(defaults), _signature(self.name).options)
+        registered = _signature(self.step_name(defaults)).options
+        self._agree("options", self.numbers(defaults), registered)
+
+    def step_name(self, options: Any) -> str:
+        """In ops/steps. An option that adds state selects a step of its own."""
+        return self.name
 
     def tensors(self, shape: Shape, options: Any) -> dict[str, Shape]:
         """One matrix's state, in any order. What it does not use is empty."""
         raise NotImplementedError
 
-    def numbers(self, options: Any) -> dict[str, float]:
+    def numbers(self, options: Any) -> Mapping[str, float | tuple[float, ...]]:
         """The options as the C++ side reads them."""
         raise NotImplementedError
 
@@ -69,7 +79,7 @@ class FusedAlgorithm(Algorithm):
 
     def state_shapes(self, shape: Shape, options: Options) -> dict[str, Shape]:
         """In the order that the C++ side asks for."""
-        signature, own = _signature(self.name), self.tensors(shape, options)
+        signature, own = _signature(self.step_name(options)), self.tensors(shape, options)
         by_dim = (f"{name}_{dim}" for name in signature.state_by_dim for dim in range(len(shape)))
         names = [*signature.state, *by_dim]
         self._agree("state tensors", own, names)
@@ -84,8 +94,10 @@ class FusedAlgorithm(Algorithm):
         return {"precision": self.precision, "stagger": self.stagger}
 
     def step_batch(self, batch: Batch) -> None:
+        numbers = self.numbers(batch.options).items()
+        lists = {name: own if isinstance(own, tuple) else (own,) for name, own in numbers}
         OPS.step_matrices_(
-            *(self.name, self.numbers(batch.options), self.precision),
+            *(self.step_name(batch.options), lists, self.precision),
             *(batch.batched, batch.starting, batch.grads, batch.outs),
             *(batch.state, batch.counts, batch.refresh_seeds, *(batch.descent or ())),
             bare=not batch.batched,

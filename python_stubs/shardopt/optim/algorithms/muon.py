@@ -1,56 +1,93 @@
 import math
-from typing import Annotated, Any
+from typing import Annotated, Any, TypedDict
 
 import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from typing_extensions import Unpack
 
+from shardopt._coefficients import MUON, Coefficients, Table, table_and_steps
 from shardopt.distributed.boxes import Shape
 from shardopt.optim.algorithm import Cost, Cutting
-from shardopt.optim.algorithms.fused import FusedAlgorithm
+from shardopt.optim.algorithms.fused import FusedAlgorithm, departures
 from shardopt.optim.matrix_optimizer import MatrixOptimizer, ReadingOptions
-from shardopt.optim.options import DECAY, CommonOptions, count, one_of
+from shardopt.optim.options import DECAY, CommonOptions, Options, count, one_of, optional
 from shardopt.optim.parameters.groups import Params
 
+# In the order of ops/steps/muon.cpp.
+ADJUSTMENTS = ("original", "match_rms_adamw", "spectral_unclamped")
 
-class MuonOptions(CommonOptions):
+
+class MuonRecipes(TypedDict, total=False):
+    """A group has these only if they are given."""
+
+    ns_coefficients: Coefficients
+    normuon: Annotated[bool, one_of(False, True)]
+    normuon_beta: Annotated[float, DECAY]
+
+
+class MuonOptions(CommonOptions, MuonRecipes):
     momentum: Annotated[float, DECAY]
     nesterov: bool
-    ns_steps: Annotated[int, count(1)]
-    adjust_lr_fn: Annotated[str | None, one_of(None, "original", "match_rms_adamw")]
+    ns_steps: Annotated[int | None, optional(count(1))]
+    adjust_lr_fn: Annotated[str | None, one_of(None, *ADJUSTMENTS)]
+
+
+USUAL = MuonRecipes(ns_coefficients=MUON, normuon=False, normuon_beta=0.95)
+
+
+def _iteration(options: Options) -> tuple[Table, int]:
+    return table_and_steps(options.get("ns_coefficients", MUON), options["ns_steps"], "ns_")
 
 
 class MuonAlgorithm(FusedAlgorithm):
     name, typed_options = "muon", MuonOptions
-    group_only = ("merge_dims",)
+    group_only = ("merge_dims", "normuon")
+    optional = ("ns_coefficients", "normuon_beta")
+
+    def check_options(self, options: Options) -> None:
+        super().check_options(options)
+        _iteration(options)
+
+    def complete_options(self, group: Any) -> None:
+        _, group["ns_steps"] = _iteration(group)
 
     def cutting(self, options: Any) -> Cutting:
         return Cutting(merge_dims=options.get("merge_dims", True))
 
+    def step_name(self, options: Any) -> str:
+        return "normuon" if options.get("normuon") else self.name
+
     def tensors(self, shape: Shape, options: MuonOptions) -> dict[str, Shape]:
-        return {"momentum_buffer": shape}
+        rows = {"row_mean_sq": shape[:-1]} if options.get("normuon") else {}
+        return {"momentum_buffer": shape} | rows
 
     def cost(self, shape: Shape, options: Any) -> Cost:
         """Each run of steps makes a Gram matrix, works on that alone, and multiplies once."""
-        sides, steps = shape[-2:], options["ns_steps"]
-        short = min(sides)
-        runs = math.ceil(steps / torch.ops.shardopt_local.newton_schulz_steps_per_gram(*sides))
+        (table, steps), short = _iteration(options), min(shape[-2:])
+        lengths, _ = torch.ops.shardopt_local.newton_schulz_runs(*shape[-2:], steps, table.flat())
+        runs = len(lengths)
         return Cost(3 * runs * short * math.prod(shape) + (4 * steps - 3 * runs) * short**3)
 
-    def numbers(self, options: MuonOptions) -> dict[str, float]:
-        return {
+    def numbers(self, options: MuonOptions) -> dict[str, float | tuple[float, ...]]:
+        table, steps = _iteration(options)
+        numbers: dict[str, float | tuple[float, ...]] = {
             "momentum": options["momentum"],
             "nesterov": options["nesterov"],
-            "ns_steps": options["ns_steps"],
-            "match_rms_adamw": options["adjust_lr_fn"] == "match_rms_adamw",
+            "ns_steps": steps,
+            "ns_coefficients": table.flat(),
+            "adjust_lr": ADJUSTMENTS.index(options["adjust_lr_fn"] or "original"),
         }
+        if options.get("normuon"):
+            numbers["normuon_beta"] = options.get("normuon_beta", USUAL["normuon_beta"])
+        return numbers
 
 
 class Muon(MatrixOptimizer):
-    """Momentum, orthogonalised (Jordan et al. 2024), with option names from torch.optim.Muon.
+    """Momentum, orthogonalised (Jordan et al. 2024), called as torch.optim.Muon is.
 
-    `betas` and `eps` are for the weights that go to AdamW. docs/optimizers.md lists the options.
+    `betas` and `eps` are for the weights that go to AdamW. Without `ns_steps` there are five, or as
+    many as `ns_coefficients` has. docs/optimizers.md and docs/recipes.md list the options.
     """
 
     algorithm = MuonAlgorithm.name
@@ -60,13 +97,16 @@ class Muon(MatrixOptimizer):
         params: Params,
         lr: float | Tensor = 1e-3,
         weight_decay: float = 0.1,
-        *,
         momentum: float = 0.95,
         nesterov: bool = True,
-        ns_steps: int = 5,
-        adjust_lr_fn: str | None = None,
-        betas: tuple[float, float] = (0.9, 0.95),
+        ns_coefficients: Coefficients = MUON,
         eps: float = 1e-8,
+        ns_steps: int | None = None,
+        adjust_lr_fn: str | None = None,
+        *,
+        normuon: bool = False,
+        normuon_beta: float = USUAL["normuon_beta"],
+        betas: tuple[float, float] = (0.9, 0.95),
         seed: int = 0,
         precision: str = "auto",
         model: nn.Module | None = None,
@@ -84,5 +124,8 @@ class Muon(MatrixOptimizer):
             eps=eps,
             seed=seed,
         )
-        algorithm = MuonAlgorithm(options, precision)
+        recipes = MuonRecipes(
+            ns_coefficients=ns_coefficients, normuon=normuon, normuon_beta=normuon_beta
+        )
+        algorithm = MuonAlgorithm({**options, **departures(recipes, USUAL)}, precision)
         super().__init__(params, algorithm, model=model, group=group, **reading)

@@ -1,6 +1,6 @@
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any, TypedDict
 
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
@@ -11,23 +11,43 @@ from shardopt.optim.algorithm import Cost, Cutting
 from shardopt.optim.algorithms import factors
 from shardopt.optim.algorithms.fused import FusedAlgorithm
 from shardopt.optim.matrix_optimizer import MatrixOptimizer, ReadingOptions
+from shardopt.optim.options import one_of
 from shardopt.optim.parameters.groups import Params
 from shardopt.optim.schedule import Schedule
 
 
-class SoapOptions(factors.FactorOptions):
+class SoapRecipes(TypedDict, total=False):
+    """A group has these only if they are given."""
+
+    kl: Annotated[bool, one_of(False, True)]
+
+
+class SoapOptions(factors.FactorOptions, SoapRecipes):
     normalize_grads: bool
     correct_bias: bool
 
 
+def _whitened(shape: Shape, options: SoapOptions) -> list[int]:
+    """The sides that KL-SOAP whitens by, and 0 for the others. A lone factor has none."""
+    sides = factors.sides(shape, options)
+    return sides if options.get("kl") and sum(map(bool, sides)) > 1 else [0] * len(sides)
+
+
 class SoapAlgorithm(FusedAlgorithm):
     name, typed_options = "soap", SoapOptions
+    group_only = ("kl",)
+
+    def step_name(self, options: Any) -> str:
+        return "kl_soap" if options.get("kl") else self.name
 
     def cutting(self, options: Any) -> Cutting:
         return factors.cutting(options)
 
     def tensors(self, shape: Shape, options: SoapOptions) -> dict[str, Shape]:
-        return {"exp_avg": shape, "exp_avg_sq": shape} | factors.tensors(shape, options, "basis")
+        shapes = {"exp_avg": shape, "exp_avg_sq": shape} | factors.tensors(shape, options, "basis")
+        if options.get("kl"):
+            shapes |= {f"eigenvalues_{d}": (n,) for d, n in enumerate(_whitened(shape, options))}
+        return shapes
 
     def initialize(self, state: dict[str, Tensor], options: Any) -> None:
         factors.start_as_identities(state, "basis")
@@ -40,7 +60,10 @@ class SoapAlgorithm(FusedAlgorithm):
         entries, sides = math.prod(shape), factors.sides(shape, options)
         # For each side, half a product for its factor and two for the rotations.
         refresh = sum((2 + factors.QR_PER_CUBE) * side**3 + 4 * side * entries for side in sides)
-        return Cost(5 * entries * sum(sides), refresh)
+        # KL-SOAP turns back along each side but the longest, and estimates the eigenvalues.
+        whitened = _whitened(shape, options)
+        step = 5 * entries * sum(sides) + 2 * entries * (sum(whitened) - max(whitened))
+        return Cost(step, refresh + sum(2 * side**3 for side in whitened))
 
     def numbers(self, options: SoapOptions) -> dict[str, float]:
         return factors.numbers(options) | {
@@ -52,7 +75,8 @@ class SoapAlgorithm(FusedAlgorithm):
 class SOAP(MatrixOptimizer):
     """Adam in the eigenbasis of Shampoo's factors (Vyas et al. 2024, arXiv:2409.11321).
 
-    A matrix's first gradient only starts its basis. docs/optimizers.md lists the options.
+    A matrix's first gradient only starts its basis. With `kl` it is KL-SOAP (Lin et al. 2025,
+    arXiv:2509.03378). docs/optimizers.md lists the options.
     """
 
     algorithm = SoapAlgorithm.name
@@ -74,6 +98,7 @@ class SOAP(MatrixOptimizer):
         precondition_1d: bool = False,
         normalize_grads: bool = False,
         correct_bias: bool = True,
+        kl: bool = False,
         seed: int = 0,
         precision: str = "auto",
         stagger: bool = False,
@@ -97,5 +122,7 @@ class SOAP(MatrixOptimizer):
             correct_bias=correct_bias,
             seed=seed,
         )
+        if kl is not False:
+            options["kl"] = kl
         algorithm = SoapAlgorithm(options, precision, stagger)
         super().__init__(params, algorithm, model=model, group=group, **reading)

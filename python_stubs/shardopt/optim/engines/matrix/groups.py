@@ -41,7 +41,7 @@ class RareOptions(TypedDict, total=False):
 def option_names(algorithm: Algorithm) -> set[str]:
     """All that a group may set."""
     typed = (name for own in (CommonOptions, RoleOptions, RareOptions) for name in names_of(own))
-    return {*typed, *algorithm.defaults, *structural_names(algorithm)}
+    return {*typed, *algorithm.defaults, *algorithm.optional, *structural_names(algorithm)}
 
 
 def structural_names(algorithm: Algorithm) -> tuple[str, ...]:
