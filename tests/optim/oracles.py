@@ -42,6 +42,12 @@ def adamw(grads, o):
         yield m / (1 - beta1**t) / ((v / (1 - beta2**t)).sqrt() + o["eps"])
 
 
+def whitening(factor, basis, eps):
+    """KL-SOAP's, with its division by the side's length."""
+    values = (basis.T @ factor @ basis).diag().clamp_min(eps)
+    return (basis / (len(basis) * values).sqrt()).T
+
+
 def soap(grads, o):
     (beta1, beta2), decay, m, v = o["betas"], factor_decay(o), 0, 0
     factors = {d: (1 - decay) * gram(grads[0], d) for d in preconditioned_dims(grads[0].shape, o)}
@@ -55,8 +61,10 @@ def soap(grads, o):
         if o["normalize_grads"]:
             update = update / update.square().mean().sqrt()
         yield update * ((1 - beta2**t) ** 0.5 / (1 - beta1**t) if o["correct_bias"] else 1)
+        white = {d: whitening(factors[d], bases[d], o["eps"]) for d in factors if o.get("kl")}
         for d in factors:
-            factors[d] = decay * factors[d] + (1 - decay) * gram(g, d)
+            others = {other: matrix for other, matrix in white.items() if other != d}
+            factors[d] = decay * factors[d] + (1 - decay) * gram(along_each(g, others), d)
             if t % o["precondition_frequency"] == 0:
                 order = (bases[d].T @ factors[d] @ bases[d]).diag().argsort(descending=True)
                 v = v.index_select(d, order)
@@ -118,18 +126,55 @@ def kron(grads, o, probe):
         yield update * min(1, 1.1 / update.square().mean().sqrt())
 
 
+MUON = (3.4445, -4.7750, 2.0315)
+# The paper's polynomials, before its safety factor.
+POLAR_EXPRESS = [
+    (8.28721201814563, -23.595886519098837, 17.300387312530933),
+    (4.107059111542203, -2.9478499167379106, 0.5448431082926601),
+    (3.9486908534822946, -2.908902115962949, 0.5518191394370137),
+    (3.3184196573706015, -2.488488024314874, 0.51004894012372),
+    (2.300652019954817, -1.6689039845747493, 0.4188073119525673),
+]
+TABLES = {
+    "polar_express": [
+        (8.2051, -22.9019, 16.4607),
+        (4.0664, -2.8612, 0.5184),
+        (3.9096, -2.8234, 0.5250),
+        (3.2856, -2.4153, 0.4853),
+        (2.2779, -1.6198, 0.3985),
+        (1.8726, -1.2307, 0.3585),
+        (1.8564, -1.2132, 0.3568),
+        (1.8750, -1.2500, 0.3750),
+    ],
+    "deepseek_v4": [MUON] * 8 + [(2, -1.5, 0.5)] * 2,
+}
+
+
+def triples(given, steps=None):
+    """One for each step."""
+    table = TABLES[given] if isinstance(given, str) else given
+    table = table if isinstance(table, list) else [table]
+    steps = steps or (5 if given == "polar_express" or len(table) == 1 else len(table))
+    return (table + table[-1:] * steps)[:steps]
+
+
+def orthogonalised(x, table):
+    u, s, vt = torch.linalg.svd(x / x.norm(), full_matrices=False)
+    for a, b, c in table:
+        s = a * s + b * s**3 + c * s**5
+    return u * s @ vt
+
+
 def muon(grads, o):
-    m, (rows, cols) = 0, grads[0].shape
+    m, v, (rows, cols) = 0, 0, grads[0].shape
+    gains = {"match_rms_adamw": 0.04 * max(rows, cols), "spectral_unclamped": rows / cols}
     for g in grads:
         m = o["momentum"] * m + g
         x = g + o["momentum"] * m if o["nesterov"] else m
-        u, s, vt = torch.linalg.svd(x / x.norm(), full_matrices=False)
-        for _ in range(o["ns_steps"]):
-            s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
-        matches_rms = o["adjust_lr_fn"] == "match_rms_adamw"
-        yield (
-            u
-            * s
-            @ vt
-            * (0.2 * max(rows, cols) ** 0.5 if matches_rms else max(1, rows / cols) ** 0.5)
-        )
+        x = orthogonalised(x, triples(o.get("ns_coefficients", MUON), o["ns_steps"]))
+        if o.get("normuon"):
+            beta = o.get("normuon_beta", 0.95)
+            v = beta * v + (1 - beta) * x.square().mean(1, keepdim=True)
+            even = x / (v.sqrt() + 1e-10)
+            x = even * x.norm() / even.norm()
+        yield x * gains.get(o["adjust_lr_fn"], max(1, rows / cols)) ** 0.5

@@ -37,6 +37,12 @@ CASES = {
         ((4, 3, 2, 2), {"precondition_frequency": 2}),
         ((5, 5), {"normalize_grads": True}),
         ((5, 5), {"correct_bias": False}),
+        ((5, 5), {"kl": True}),
+        ((5, 5), {"kl": True, "eps": 0.1, "shampoo_beta": 0.6, "normalize_grads": True}),
+        ((4, 3, 2, 2), {"kl": True, "precondition_frequency": 2}),
+        ((3, 9, 4), {"kl": True, "max_precond_dim": 5}),
+        ((4, 9), {"one_sided": True, "kl": True}),
+        ((2,), {"precondition_1d": True, "kl": True}),
     ],
     "Shampoo": [
         *FACTORED,
@@ -66,10 +72,23 @@ CASES = {
         ((9, 4), {"ns_steps": 2}),
         ((5, 5), {"ns_steps": 7}),
         ((9, 4), {"adjust_lr_fn": "match_rms_adamw"}),
+        ((4, 9), {"adjust_lr_fn": "spectral_unclamped"}),
+        ((9, 4), {"ns_coefficients": (2.0, -1.5, 0.5)}),
+        ((9, 4), {"ns_coefficients": [(4.0, -6.0, 2.5), (3.0, -3.2, 1.2), (1.5, -0.5, 0.0)]}),
+        ((5, 5), {"ns_coefficients": [(3.0, -3.2, 1.2), (2.0, -1.5, 0.5)], "ns_steps": 4}),
+        ((4, 9), {"ns_coefficients": "polar_express"}),
+        ((4, 9), {"ns_steps": 9, "ns_coefficients": "polar_express"}),
+        ((9, 4), {"ns_coefficients": "deepseek_v4"}),
+        ((9, 4), {"normuon": True}),
+        ((4, 3, 3), {"normuon": True}),
+        ((2, 5, 4), {"normuon": True, "batch_dims": 1}),
+        ((9, 4), {"normuon_beta": 0.5, "normuon": True}),
     ],
 }
 # These change no formula, and have tests of their own. But for Kron, a seed only rounds bf16.
 ELSEWHERE = {"params", "model", "group", "precision", "stagger", "seed"}
+# A group has these only if they are given.
+RECIPES = {"ns_coefficients", "normuon", "normuon_beta", "kl"}
 
 
 def matrices(shape, o):
@@ -102,8 +121,14 @@ def predicted(name, grads, o):
     return weight
 
 
+def defaults_of(name):
+    """The keywords that all constructors pass on have tests of their own."""
+    parameters = inspect.signature(BUILT_IN[name]).parameters.values()
+    return {p.name: p.default for p in parameters if p.kind is not p.VAR_KEYWORD}
+
+
 def usual(name):
-    defaults = {n: p.default for n, p in inspect.signature(BUILT_IN[name]).parameters.items()}
+    defaults = defaults_of(name)
     often = {"precondition_frequency": 3} if "precondition_frequency" in defaults else {}
     return (
         defaults | often | {"lr": 0.05, "algorithm": name.lower(), "batch_dims": 0, "split": None}
@@ -134,6 +159,6 @@ def test_the_option_does_what_its_formula_says(name, shape, options):
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_no_option_is_left_out(name):
     tested = {next(iter(options)) for _, options in EVERYONES + CASES[name]}
-    assert inspect.signature(BUILT_IN[name]).parameters.keys() - ELSEWHERE <= tested
+    assert defaults_of(name).keys() - ELSEWHERE <= tested
     group = BUILT_IN[name]([nn.Parameter(torch.ones(1))]).defaults
-    assert inspect.signature(BUILT_IN[name]).parameters.keys() - ELSEWHERE <= group.keys()
+    assert defaults_of(name).keys() - ELSEWHERE - group.keys() == defaults_of(name).keys() & RECIPES
