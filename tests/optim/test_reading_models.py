@@ -1,0 +1,161 @@
+"""The roles of models that users write, and the warning where no roles are read."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations
+
+from shardopt._torch_private import checkpoint_wrapper
+from shardopt.optim import Muon
+
+WIDTH, TOKENS = 8, 50
+
+
+class Model(nn.Module):
+    def __init__(self, **parts):
+        super().__init__()
+        for name, part in parts.items():
+            setattr(self, name, nn.Parameter(part) if isinstance(part, torch.Tensor) else part)
+
+
+def block():
+    attention = Model(c_attn=nn.Linear(WIDTH, 3 * WIDTH), output=nn.Linear(WIDTH, WIDTH))
+    mlp = Model(fc=nn.Linear(32, WIDTH), w3=nn.Linear(WIDTH, 32))
+    return Model(attention=attention, mlp=mlp, router=nn.Linear(WIDTH, 2))
+
+
+def body():
+    return nn.ModuleList([block(), block()])
+
+
+def transformer(tokens=TOKENS, **rest):
+    return Model(a=nn.Embedding(tokens, WIDTH), blocks=body(), **rest)
+
+
+def tied():
+    model = Model(first=nn.Linear(WIDTH, WIDTH), a=nn.Embedding(WIDTH, WIDTH), blocks=body())
+    model.first.weight = model.a.weight
+    return model
+
+
+def linear(outputs):
+    return nn.Linear(WIDTH, outputs)
+
+
+# Each model, and those of its weights with several dimensions that are no matrices.
+CASES = {
+    "a head with any name": (lambda: transformer(z=linear(TOKENS)), "a z"),
+    "a head before the body": (lambda: Model(z=linear(TOKENS), m=transformer()), "m.a z"),
+    "a value head after it": (lambda: transformer(y=linear(TOKENS), z=linear(1)), "a y z"),
+    "as many tokens as a hidden width": (
+        lambda: transformer(32, y=linear(32), z=linear(1)),
+        "a y z",
+    ),
+    "as many tokens as QKV has rows": (lambda: transformer(24, z=linear(24)), "a z"),
+    "as many tokens as the width": (
+        lambda: transformer(WIDTH, y=linear(WIDTH), z=linear(WIDTH)),
+        "a z",
+    ),
+    "a classifier of two layers": (lambda: transformer(y=linear(5), z=nn.Linear(5, 3)), "a z"),
+    "heads for several tokens": (
+        lambda: transformer(z=nn.ModuleList(nn.Sequential(linear(8), linear(50)) for _ in "ab")),
+        "a z.0.1 z.1.1",
+    ),
+    "a chain with an embedding": (
+        lambda: nn.Sequential(nn.Embedding(TOKENS, WIDTH), block(), linear(TOKENS)),
+        "0 2",
+    ),
+    "a tie": (tied, "first"),
+    "a first stage": (transformer, "a"),
+    "an inner stage": (lambda: Model(layers=nn.ModuleDict({"5": block()})), ""),
+    "a last stage": (lambda: Model(a=None, blocks=body(), z=linear(TOKENS)), "z"),
+    "an MLP, which may be a part": (lambda: nn.Sequential(linear(16), nn.Linear(16, 4)), ""),
+    "an MLP that knows its classes": (
+        lambda: Model(num_classes=4, y=linear(16), z=nn.Linear(16, 4)),
+        "z",
+    ),
+    "an MLP with one output": (lambda: nn.Sequential(linear(16), nn.Linear(16, 1)), "1"),
+    "a convolutional net": (
+        lambda: Model(x=nn.Conv2d(4, 4, 3, groups=4), y=nn.Linear(36, 16), z=nn.Linear(16, 10)),
+        "z",
+    ),
+    "a pooler as wide as a table is long": (
+        lambda: transformer(b=nn.Embedding(WIDTH, WIDTH), z=linear(WIDTH)),
+        "a b",
+    ),
+    "bare tables": (
+        lambda: Model(p=torch.ones(1, 5, WIDTH), r=torch.ones(7, WIDTH), blocks=body()),
+        "p r",
+    ),
+    "bare matrices": (lambda: transformer(m=torch.ones(8, 8), proj=torch.ones(5, 8)), "a"),
+    "a norm in two dimensions": (lambda: Model(n=nn.LayerNorm((4, WIDTH))), "n n.bias"),
+    "a state space": (lambda: Model(d_state=4, A=torch.ones(8, 4), B=torch.ones(8, 4)), "A"),
+    "attention and recurrence": (
+        lambda: Model(m=nn.MultiheadAttention(WIDTH, 2, add_bias_kv=True), r=nn.GRU(WIDTH, 4)),
+        "m.bias_k m.bias_v",
+    ),
+    "weight norm": (
+        lambda: Model(c=parametrizations.weight_norm(nn.Conv1d(4, 4, 3))),
+        "c.parametrizations.weight.original0",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_roles_follow_from_the_structure(case):
+    build, wanted = CASES[case]
+    rows = Muon(build()).describe()
+    others = {name for name, row in rows.items() if len(row.shape) > 1 and not row.matrices}
+    assert {name.removesuffix(".weight") for name in others} == set(wanted.split())
+    assert all(len(row.matrices) < 2 for row in rows.values())
+
+
+def test_wrappers_and_a_copy_on_the_meta_device_change_nothing():
+    def build():
+        return transformer(y=linear(TOKENS), z=linear(1))
+
+    model, wanted = build(), Muon(build()).describe()
+    with torch.device("meta"):
+        twin = build()
+    assert Muon(model.named_parameters(), roles=twin).describe() == wanted
+    model.y, model.blocks[1] = checkpoint_wrapper(model.y), checkpoint_wrapper(model.blocks[1])
+    assert Muon(nn.DataParallel(model)).describe() == wanted
+
+
+def bare(*shapes):
+    return [nn.Parameter(torch.empty(shape, device="meta")) for shape in shapes]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "shape", [(50257, 256), (256, 50257), (50304, 768), (32000, 4096), (128256, 8192), (8192, 128)]
+)
+def test_a_likely_embedding_without_a_name_gets_one_warning(shape):
+    hidden = bare(*[(4 * min(shape), min(shape))] * 4)
+    with pytest.warns(UserWarning, match=r"parameter 4 \(.*roles=") as caught:
+        optimizer = Muon([{"params": hidden}, {"params": bare(shape, shape)}])
+    assert len(caught) == 1
+    optimizer.add_param_group({"params": bare(shape)})  # and no second one
+    assert optimizer.describe()["parameter 4"].matrices == [shape]
+
+
+def test_names_or_the_model_show_small_ones_and_change_no_algorithm():
+    model = Model(wte=nn.Embedding(TOKENS, WIDTH), blocks=body(), z=linear(TOKENS))
+    with pytest.warns(UserWarning, match=r"matrix: wte.weight \(50x8\)\. Pass roles="):
+        Muon(model.named_parameters())
+    with pytest.warns(UserWarning, match=r"wte.weight \(50x8\), z.weight \(50x8\)"):
+        rows = Muon(model.parameters(), model=model).describe()
+    assert rows["wte.weight"].algorithm == rows["z.weight"].algorithm == "muon"
+
+
+@pytest.mark.filterwarnings("error")
+def test_hidden_matrices_and_explicit_choices_get_no_warning():
+    # From Llama, Qwen, Gemma, a LoRA and two convolutional nets, each by itself.
+    alone = [(14336, 4096), (57344, 8192), (53248, 16384), (29568, 8192), (24576, 3072)]
+    for shape in [*alone, (11008, 16), (4096, 25088), (128, 9216), (768, 768)]:
+        Muon(bare(shape))
+    Muon(bare((65536, 1024), (1024, 65536)))  # T5's largest
+    Muon(bare(*[(32768, 512)] * 4))  # latent attention
+    for options in ({"algorithm": "adamw"}, {"algorithm": "muon"}, {"use_muon": False}):
+        Muon([{"params": bare((50257, 256)), **options}])
+    Muon([param.requires_grad_(False) for param in bare((50257, 256))])
