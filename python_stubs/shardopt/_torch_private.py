@@ -1,16 +1,18 @@
 """Every private PyTorch name that shardopt uses, so that a new release is checked in one place."""
 
+import hashlib
 import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import is_fake
 from torch.distributed import ProcessGroup
+from torch.distributed import distributed_c10d as c10d
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
@@ -43,6 +45,8 @@ WRAPPERS = re.compile(
     r"^(module\.|_orig_mod\.)+|(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)\."
 )
 FLAT_PARAMETER_NAME = "_flat_param"
+# Under `full_state_dict`, this asks for a state dict in order to learn how to shard the saved one.
+LOADING_WHOLE = "torch.distributed.checkpoint.state_dict._load_optim_state_dict"
 COMPILER_MODULE = "torch._dynamo"
 
 
@@ -114,6 +118,27 @@ def step_without_global_hooks(optimizer: torch.optim.Optimizer) -> None:
         optimizer.step()
     else:
         step.__wrapped__(optimizer)
+
+
+def new_members_group(ranks: Sequence[int]) -> ProcessGroup:
+    """A group that leaves no trace which the other ranks would have to share.
+
+    `dist.new_group` takes its name from a count of groups, which would then differ between the
+    members and the rest. And if the world is bound to a device, it splits the world's NCCL
+    communicator, which waits for every rank.
+    """
+    world = c10d._get_default_group()
+    name: Any = f"shardopt_{hashlib.sha1(repr(ranks).encode()).hexdigest()}"
+    backend, store = c10d._world.pg_map[world]
+    place = len(ranks), ranks.index(world.rank()), list(ranks)
+    options: Any = {"timeout": timeout_of(world) or c10d.default_pg_timeout, "pg_tag": "shardopt"}
+    device, world.bound_device_id = world.bound_device_id, None
+    try:
+        group: Any = c10d._new_process_group_helper(*place, backend, store, name, **options)[0]
+    finally:
+        world.bound_device_id = device
+    c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
+    return cast(ProcessGroup, group)
 
 
 def state_dict_hooks(optimizer: torch.optim.Optimizer, kind: str) -> list[Any]:

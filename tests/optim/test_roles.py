@@ -72,8 +72,6 @@ def test_explicit_groups_resume_a_distributed_checkpoint_with_other_roles(way, t
     step_alike(models[:1], [old])
     dcp.save(save(models[0], old), checkpoint_id=tmp_path / "old")
     models[1].load_state_dict(models[0].state_dict())
-    with pytest.raises(dcp.CheckpointException, match=r"Missing key|Size mismatch"):
-        dcp.load(save(models[1], shardopt.optim.Muon(models[1])), checkpoint_id=tmp_path / "old")
 
     named = list(models[1].named_parameters())
     new = shardopt.optim.Muon([{"params": named[:2]}, {"params": named[2:]}])

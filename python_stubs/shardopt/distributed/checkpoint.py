@@ -40,7 +40,7 @@ def _chunk_holders(chunks: list[Box]) -> Holders:
     return {chunk: [rank] for rank, chunk in enumerate(chunks) if chunk.numel}
 
 
-def _move(source: ShardedState, wanted: Holders, out: Mapping[Box, Tensor], weight: Weight) -> None:
+def move(source: ShardedState, wanted: Holders, out: Mapping[Box, Tensor], weight: Weight) -> None:
     """Fills `out`, this rank's boxes of `wanted`, in one all-to-all."""
     me, count = weight.ranks.index(groups.my_rank()), len(weight.ranks)
     devices.record_use([*source.local.values(), *out.values()])
@@ -78,7 +78,7 @@ def export(state: ShardedState, weight: Weight) -> Tensor:
     chunks = _chunks(state.shape, len(weight.ranks))
     mine = chunks[weight.ranks.index(groups.my_rank())]
     local = torch.zeros(mine.size, dtype=state.dtype, device=weight.collective_device)
-    _move(state, _chunk_holders(chunks), {mine: local} if mine.numel else {}, weight)
+    move(state, _chunk_holders(chunks), {mine: local} if mine.numel else {}, weight)
     if len(weight.ranks) == 1:
         return local
     mesh = _mesh(groups.group_for(weight.ranks), weight.collective_device.type)
@@ -113,4 +113,4 @@ def restore(saved: Tensor, state: ShardedState, weight: Weight, out: Mapping[Box
     chunks = _chunks(state.shape, len(weight.ranks))
     local = {chunks[weight.ranks.index(groups.my_rank())]: local_of(saved)}
     source = ShardedState(state.shape, state.dtype, _chunk_holders(chunks), local)
-    _move(source, state.holders, out, weight)
+    move(source, state.holders, out, weight)

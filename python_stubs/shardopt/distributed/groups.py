@@ -3,14 +3,14 @@
 import hashlib
 import weakref
 from collections.abc import Iterable
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from shardopt._torch_private import timeout_of
+from shardopt._torch_private import new_members_group
 
 Ranks = tuple[int, ...]
 T = TypeVar("T")
@@ -37,15 +37,12 @@ def ranks_of(group: ProcessGroup) -> Ranks:
 
 
 def group_for(ranks: Ranks) -> ProcessGroup:
-    """Only `ranks` need call this, so that each pipeline stage can make its own."""
+    """Only `ranks` call this, since the others may have no optimizer, or another stage's."""
     assert dist.group.WORLD is not None
     ranks_of(dist.group.WORLD)
     known = _known[dist.group.WORLD]
     if ranks not in known:
-        group = dist.new_group(
-            list(ranks), timeout_of(dist.group.WORLD), use_local_synchronization=True
-        )
-        known[ranks] = cast(ProcessGroup, group)
+        known[ranks] = new_members_group(ranks)
     return known[ranks]
 
 

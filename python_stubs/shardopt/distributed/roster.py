@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
-from shardopt.distributed import groups, holders, plan
+from shardopt.distributed import agreement, groups, holders, plan
+from shardopt.distributed.agreement import Report
 from shardopt.distributed.exchange import Exchange, Inputs, Job, Status
 from shardopt.distributed.holders import Holders
 from shardopt.distributed.plan import Unit
 from shardopt.distributed.weights import Weight
 
-MAX_NAMED = 8
 T = TypeVar("T")
 # An exchange's ranks and device.
 Key = tuple[groups.Ranks, str]
@@ -24,32 +24,15 @@ def _describe(weight: Weight, units: Sequence[Unit]) -> str:
     return f"{weight.shape} {weight.param.dtype} {cut} {placements}".strip()
 
 
-def _check_agreement(ranks: groups.Ranks, claims: Sequence[Mapping[str, str]]) -> None:
-    problems = []
-    for name in sorted(set().union(*claims)):
-        views = [own.get(name, "nothing") for own in claims]
-        usual = max(views, key=views.count)
-        if odd := [index for index, view in enumerate(views) if view != usual]:
-            problems.append(
-                f"for {name}, rank {ranks[odd[0]]} has {views[odd[0]]} but rank "
-                f"{ranks[views.index(usual)]} has {usual}"
-            )
-    if problems:
-        more = [f"and {len(problems) - MAX_NAMED} more"] if len(problems) > MAX_NAMED else []
-        raise ValueError(
-            f"the ranks disagree on the parameters: {'; '.join(problems[:MAX_NAMED] + more)}. Give "
-            "every rank the same trainable parameters and options, and name them if their order "
-            "differs."
-        )
-
-
 class Roster:
     def __init__(self, channels: int) -> None:
         self.channels = channels
         self.units: dict[Weight, Sequence[Unit]] = {}
         self.holders: dict[str, Holders] = {}
         self.exchanges: dict[Key, Exchange] = {}
-        self._has_units: dict[Key, bool] = {}  # on any rank, in any exchange
+        self._frozen: set[Weight] = set()
+        # Whether a step has its ranks meet. One that has only AdamW's weights sends nothing.
+        self._meets: dict[Key, bool] = {}
 
     def extended(
         self, fresh: Mapping[Weight, Sequence[Unit]], listed: Iterable[Weight]
@@ -57,34 +40,41 @@ class Roster:
         """Collective. The ranks of `listed` compare theirs too. Units keep the owners they have."""
         roster = Roster(self.channels)
         roster.units, roster.holders = dict(self.units), dict(self.holders)
-        roster.exchanges, roster._has_units = dict(self.exchanges), dict(self._has_units)
+        roster.exchanges, roster._meets = dict(self.exchanges), dict(self._meets)
+        roster._frozen = {*self._frozen, *listed} - {*self.units, *fresh}
         roster._add(fresh, listed)
         return roster
 
     def _add(self, fresh: Mapping[Weight, Sequence[Unit]], listed: Iterable[Weight]) -> None:
-        devices = {_key(weight): weight.collective_device for weight in (*fresh, *listed)}
-        has_units = any(self.units.values()) or any(fresh.values())
-        for key in sorted(devices):  # so that ranks in several groups meet in the same order
-            ranks, own = key[0], {w.name: w for w in fresh if _key(w) == key}
+        likes = {key_of(weight): weight for weight in (*listed, *fresh)}
+        # A frozen weight counts, so that a rank that unfreezes it alone is heard.
+        meets = any(self.units.values()) or any(fresh.values()) or bool(self._frozen)
+        told = []
+        for key in sorted(likes):  # so that ranks in several groups meet in the same order
+            ranks, own = key[0], {w.name: w for w in fresh if key_of(w) == key}
             claims = {name: _describe(weight, fresh[weight]) for name, weight in own.items()}
-            text = repr(sorted(claims.items()))
-            same, self._has_units[key] = groups.compare(ranks, text, has_units, devices[key])
+            text, device = repr(sorted(claims.items())), likes[key].collective_device
+            same, self._meets[key] = groups.compare(ranks, text, meets, device)
             if not same:
-                _check_agreement(ranks, groups.gather(ranks, claims))
+                told.append(dict(zip(ranks, groups.gather(ranks, claims), strict=True)))
+                continue
             deduced = {name: holders.deduce(weight) for name, weight in own.items()}
             asked = {n: [p.box for p in own[n].pieces] for n in own if deduced[n] is None}
             replies = groups.gather(ranks, asked) if asked else []
             for name, known in deduced.items():
                 told = (each[name] for each in replies)
                 self.holders[name] = holders.from_pieces(told) if known is None else known
+        for dispute in told:
+            agreement.check_parameters(dispute)
         self.units |= fresh
-        for key in sorted({_key(weight) for weight in fresh}):
-            weights = sorted((w for w in self.units if _key(w) == key), key=lambda w: w.name)
+        unmet = {key for key in likes if len(key[0]) > 1} - self.exchanges.keys()
+        for key in sorted(unmet.union(map(key_of, fresh))):
+            weights = sorted((w for w in self.units if key_of(w) == key), key=lambda w: w.name)
             units = [unit for weight in weights for unit in self.units[weight]]
             # Optimizers of one weight each, as in a backward pass, must not all choose one rank.
             first = zlib.crc32(weights[0].name.encode()) if len(weights) == 1 else 0
             plan.assign_owners(units, len(key[0]), first)
-            self.exchanges[key] = Exchange(weights, units, self.holders, self.channels)
+            self.exchanges[key] = Exchange(likes[key], weights, units, self.holders, self.channels)
 
     def in_order(self) -> list[Weight]:
         """The order in which every rank meets its weights."""
@@ -124,22 +114,48 @@ class Roster:
         for index, key in enumerate(keys):
             if also_alone or self.exchanges[key].group:
                 try:
-                    status |= self.exchanges[key].run(inputs, job, agree=self._has_units[key])
+                    status |= self.exchanges[key].run(inputs, job, agree=self._meets[key])
                 except Exception as error:
-                    self._refuse(keys[index + 1 :], error, job.waits)
+                    self._halt(keys[index + 1 :], Report(str(error)), job.waits)
                     raise
         return status
 
     def refuse(self, error: Exception, waits: bool) -> None:
         """In place of `run`, on a rank that cannot step. The others raise too."""
-        self._refuse(sorted(self.exchanges), error, waits)
+        self._halt(sorted(self.exchanges), Report(str(error)), waits)
 
-    def _refuse(self, keys: Sequence[Key], error: Exception, waits: bool) -> None:
+    def announce(self, actions: Mapping[str, groups.Ranks], waits: bool) -> None:
+        """Comes before any other collective, which would wait for ever on ranks that are stepping.
+
+        All raise unless each of the actions is announced by all of its ranks.
+        """
+        if error := self._halt(sorted(self.exchanges), Report(actions=actions), waits):
+            raise error
+
+    def _halt(self, keys: Sequence[Key], report: Report, waits: bool) -> Exception | None:
+        first = None
         for key in keys:
-            self.exchanges[key].refuse(error, waits, agree=self._has_units[key])
+            try:
+                if self.exchanges[key].group and self._meets[key]:
+                    self.exchanges[key].halt(report, waits)
+            except (ValueError, agreement.StepError) as error:
+                first = first or error
+                report = Report(report.error or str(error))
+        return first
 
 
-def _key(weight: Weight) -> Key:
+def disputes(own: Mapping[Weight, T], met: Iterable[Weight]) -> list[dict[int, Mapping[str, T]]]:
+    """Where the ranks of `met` differ on `own`: by rank, and then by name. Collective."""
+    places = {key_of(weight): weight.collective_device for weight in met}
+    told = []
+    for key in sorted(places):
+        ranks, said = key[0], {w.name: value for w, value in own.items() if key_of(w) == key}
+        if not groups.compare(ranks, repr(sorted(said.items())), False, places[key])[0]:
+            told.append(dict(zip(ranks, groups.gather(ranks, said), strict=True)))
+    return told
+
+
+def key_of(weight: Weight) -> Key:
     """A lone rank may have several GPUs. Among ranks, each has another index."""
     device = weight.device
     return weight.ranks, str(device) if len(weight.ranks) == 1 else device.type

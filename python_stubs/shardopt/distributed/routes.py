@@ -16,6 +16,8 @@ from shardopt.distributed.plan import Unit
 # NCCL copies 16 bytes at a time only between addresses that are multiples of 16, and otherwise one
 # element at a time, which here is a byte (reduceCopy, in its common_kernel.h).
 ALIGNMENT = 16
+# Every header starts with a signal, an int64.
+SIGNAL_BYTES = 8
 
 
 def aligned(size: int, to: int = ALIGNMENT) -> int:
@@ -27,9 +29,9 @@ def typed(buffer: Tensor, offset: int, dtype: torch.dtype, box: Box) -> Tensor:
 
 
 @functools.lru_cache(maxsize=256)
-def _on_device(header: bytes, device: torch.device) -> Tensor:
+def _on_device(flags: bytes, device: torch.device) -> Tensor:
     """A rank usually lacks the same gradients in every step."""
-    return devices.upload(list(header), torch.uint8, device)
+    return devices.upload(list(flags), torch.uint8, device)
 
 
 class Transfer(NamedTuple):
@@ -45,12 +47,12 @@ class Transfer(NamedTuple):
 
 
 class Parcel:
-    """One side of one all-to-all: for each peer a header, and then its transfers."""
+    """One side of one all-to-all: for each peer a signal and some flags, and then its transfers."""
 
-    def __init__(self, transfers: Sequence[Transfer], ranks: int, header: int) -> None:
+    def __init__(self, transfers: Sequence[Transfer], ranks: int, flags: int) -> None:
         self.transfers = sorted(transfers, key=lambda transfer: transfer.peer)
-        self.header = header
-        self.sizes = [aligned(header)] * ranks
+        self.flag_count = flags
+        self.sizes = [aligned(SIGNAL_BYTES + flags)] * ranks
         self.offsets = []
         for transfer in self.transfers:
             self.offsets.append(self.sizes[transfer.peer])
@@ -60,24 +62,38 @@ class Parcel:
     def bind(self, memory: Tensor) -> None:
         *starts, total = accumulate(self.sizes, initial=0)
         self.buffer = memory[:total]
-        places = torch.tensor(starts)[:, None] + torch.arange(self.header)
-        self.header_places = places.flatten().to(memory.device)
+        self._words = self.buffer.view(torch.int64)
+        firsts = torch.tensor(starts)
+        self._signal_places = (firsts // SIGNAL_BYTES).to(memory.device)
+        places = firsts[:, None] + SIGNAL_BYTES + torch.arange(self.flag_count)
+        self._flag_places = places.flatten().to(memory.device)
         self.parts = [
             typed(memory, starts[t.peer] + offset, t.unit.weight.state_dtype, t.box)
             for t, offset in zip(self.transfers, self.offsets, strict=True)
         ]
 
-    def headers(self) -> Tensor:
-        """A row for each peer."""
-        return self.buffer.index_select(0, self.header_places).view(len(self.sizes), -1)
+    def signals(self) -> Tensor:
+        """One for each peer."""
+        return self._words.index_select(0, self._signal_places)
 
-    def set_headers(self, values: Sequence[int]) -> None:
-        if len(set(values)) == 1:  # the usual case, without a copy from the host
-            self.buffer.index_fill_(0, self.header_places, values[0])
+    def set_signal(self, value: int, tensors: Sequence[Tensor] = ()) -> None:
+        """The bits of the scalar `tensors` are mixed in, on their device."""
+        self._words.index_fill_(0, self._signal_places, value)
+        for tensor in tensors:
+            bits = tensor.to(self.buffer.device, torch.float64).view(1).view(torch.int64)
+            self._words.index_add_(0, self._signal_places, bits.expand(len(self.sizes)))
+
+    def flags(self) -> Tensor:
+        """A row for each peer."""
+        return self.buffer.index_select(0, self._flag_places).view(len(self.sizes), self.flag_count)
+
+    def set_flags(self, values: Sequence[int]) -> None:
+        if len(set(values)) < 2:  # the usual case, without a copy from the host
+            self.buffer.index_fill_(0, self._flag_places, any(values))
             return
         row = _on_device(bytes(values), self.buffer.device)
         devices.record_use([row])  # the cache may drop it
-        self.buffer.index_copy_(0, self.header_places, row.repeat(len(self.sizes)))
+        self.buffer.index_copy_(0, self._flag_places, row.repeat(len(self.sizes)))
 
 
 class Routes:
@@ -90,7 +106,7 @@ class Routes:
         me: int,
         channels: int,
         ranks: int,
-        headers: tuple[int, int],
+        flags: int,
     ) -> None:
         self.owned = [unit for unit in units if unit.owner == me]
         self.own: list[Transfer] = []
@@ -120,9 +136,5 @@ class Routes:
                 else:
                     from_shard += [Transfer(unit, box, sender, c, -1) for c in inbound]
                 to_shard += [Transfer(unit, box, peer, 0, -1) for peer in replicas if peer != me]
-        self.to_owner, self.from_shard = (
-            Parcel(t, ranks, headers[0]) for t in (to_owner, from_shard)
-        )
-        self.to_shard, self.from_owner = (
-            Parcel(t, ranks, headers[1]) for t in (to_shard, from_owner)
-        )
+        self.to_owner, self.from_shard = (Parcel(t, ranks, flags) for t in (to_owner, from_shard))
+        self.to_shard, self.from_owner = (Parcel(t, ranks, 0) for t in (to_shard, from_owner))

@@ -1,5 +1,6 @@
 """The optimizer for any `Algorithm`."""
 
+from collections.abc import Mapping
 from typing import Any, TypedDict
 
 from torch import Tensor, nn
@@ -7,8 +8,11 @@ from torch.distributed import ProcessGroup
 
 from shardopt.distributed.weights import Weight, unpack
 from shardopt.optim.algorithm import Algorithm
+from shardopt.optim.checkpoint.adoption import Uptake
 from shardopt.optim.description import Description, describe, represent, unread_weights
 from shardopt.optim.engines.matrix.engine import MatrixEngine
+from shardopt.optim.engines.matrix.groups import option_names
+from shardopt.optim.engines.protocol import Engine
 from shardopt.optim.optimizer import ShardedOptimizer
 from shardopt.optim.options import CommonOptions, Group, Options, RoleOptions, nearest
 from shardopt.optim.parameters.groups import Params
@@ -116,6 +120,20 @@ class MatrixOptimizer(ShardedOptimizer):
         if isinstance(param_group, dict):
             self._placer.admit(len(self.param_groups), param_group)
         super().add_param_group(param_group)
+
+    def _option_names(self, engine: Engine) -> set[str]:
+        return option_names(self.update_rule)
+
+    def load_adamw_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Continues a run that `torch.optim.AdamW` began, with this optimizer's own options.
+
+        AdamW's weights keep both moments, and the matrices their momentum. All or nothing, on
+        every rank. Collective.
+        """
+        algorithm = self.update_rule
+        only_starts = algorithm.schedule(self.param_groups[0]).refreshes_first
+        momentum = getattr(algorithm, "momentum_state", "momentum_buffer")
+        self._load_adamw(state_dict, Uptake(momentum, idle_steps=int(only_starts)))
 
     def describe(self) -> Description:
         """By name, what each weight gets and why. It prints as a table. Not collective."""

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shardopt._torch_private import is_in_backward, local_of, state_dict_hooks
+from shardopt._torch_private import LOADING_WHOLE, is_in_backward, local_of, state_dict_hooks
 from shardopt.distributed.weights import Reader, Weight, is_sharded
 from shardopt.optim import compat
-from shardopt.optim.checkpoint import matching, state_dicts
+from shardopt.optim.checkpoint import donors, fitting, matching, state_dicts
+from shardopt.optim.checkpoint.adoption import Uptake
 from shardopt.optim.engines.protocol import Context, Counts, Engine, Gradients, Place, as_grouped
 from shardopt.optim.options import Group
 from shardopt.optim.parameters.groups import names_in, sort_by_name
@@ -31,13 +32,17 @@ class ShardedOptimizer(Optimizer):
         group_of: Mapping[Weight, int],
         place: Place | None,
     ) -> None:
-        planner = Planner(engine, tracker, place or as_grouped)
+        planner = Planner(engine, tracker, place or as_grouped, self._option_names(engine))
         for index, group in enumerate(self.param_groups):
             planner.admit(index, group)
         if compat.called_by(compat.APPLYING_IN_BACKWARD):
             compat.check_applied_in_backward([(w.param, w.label) for w in group_of])
         planner.start(self._context(), group_of)
         self._planner = planner
+
+    def _option_names(self, engine: Engine) -> set[str]:
+        """The keys of a group on which the ranks must agree."""
+        return {*self.defaults, *engine.structural}
 
     def _context(self) -> Context:
         return Context(self.param_groups, self.state, vars(self))
@@ -66,16 +71,22 @@ class ShardedOptimizer(Optimizer):
         try:
             if is_put_off:
                 Optimizer.add_param_group(self, param_group)
-            group_of = {} if is_put_off else self._read_group(param_group, reader)
-            for index in range(known, len(self.param_groups)):
-                planner.admit(index, self.param_groups[index])
-            if is_put_off:
+                self._admit_from(known)
                 planner.tracker.expect_changes()
-            else:
-                planner.add(self._context(), reader, planner.place(group_of, self.param_groups))
+                return
+            planner.announce("called add_param_group")
+            with planner.plan.engine.roster.all_or_none():
+                group_of = self._read_group(param_group, reader)
+                self._admit_from(known)
+                placements = planner.place(group_of, self.param_groups)
+            planner.add(self._context(), reader, placements)
         except Exception:
             del self.param_groups[known:]
             raise
+
+    def _admit_from(self, first: int) -> None:
+        for index in range(first, len(self.param_groups)):
+            self._planner.admit(index, self.param_groups[index])
 
     def __getstate__(self) -> dict[str, Any]:
         self._planner.plan.engine.settle()
@@ -102,6 +113,7 @@ class ShardedOptimizer(Optimizer):
             engine = planner.plan.engine
             try:
                 planner.check_groups(self.param_groups)
+                planner.set_terms(self.param_groups)
                 self._check_parameters(has_grads)
                 grads = {weight: weight.gradients() for weight in planner.plan.planned}
                 is_idle = may_be_idle and _are_zeros(grads)
@@ -138,10 +150,10 @@ class ShardedOptimizer(Optimizer):
                 stacklevel=2,
             )
 
-    def _follow_changes(self) -> Context:
+    def _follow_changes(self, call: str) -> Context:
         """Comes before the state is read. Collective."""
         planner, context = self._planner, self._context()
-        planner.follow_parameters(context)
+        planner.follow_parameters(context, call=call)
         planner.follow_state(context)
         with planner.plan.engine.roster.all_or_none():
             planner.check_groups(self.param_groups)
@@ -159,7 +171,7 @@ class ShardedOptimizer(Optimizer):
 
         All are totals over the parameter's matrices and ranks; `local_state_bytes` is this rank's.
         """
-        context, engine = self._follow_changes(), self._planner.plan.engine
+        context, engine = self._follow_changes("stats"), self._planner.plan.engine
         own = engine.stats(context)
         return {
             weight.key: {
@@ -172,15 +184,18 @@ class ShardedOptimizer(Optimizer):
     @torch.no_grad()
     def _save(self, by_name: bool) -> dict[str, Any]:
         if hooks := state_dict_hooks(self, "state_dict_pre"):
-            self._follow_changes()  # so that they find the state made
+            self._follow_changes("state_dict")  # so that they find the state made
             for hook in hooks:
                 hook(self)
-        context, plan = self._follow_changes(), self._planner.plan
+        context, plan = self._follow_changes("state_dict"), self._planner.plan
         if not by_name and plan.has_flattened:
             if compat.called_by(compat.FLAT_CHECKPOINTING):
                 raise RuntimeError(compat.FLAT_ADVICE)
             by_name = True
         state_dict = (state_dicts.by_name if by_name else state_dicts.by_position)(plan, context)
+        fitting.install()
+        if not by_name and compat.called_by([LOADING_WHOLE]):
+            fitting.make_room(state_dict, plan, context.groups)
         for hook in state_dict_hooks(self, "state_dict_post"):
             state_dict = hook(self, state_dict) or state_dict
         return state_dict
@@ -207,17 +222,35 @@ class ShardedOptimizer(Optimizer):
         for hook in state_dict_hooks(self, "load_state_dict_pre"):
             state_dict = hook(self, state_dict) or state_dict
         planner, context = self._planner, self._context()
-        planner.follow_parameters(context)
+        planner.follow_parameters(context, call="load_state_dict")
         plan, is_named = planner.plan, isinstance(state_dict.get("param_groups"), Mapping)
         with plan.engine.roster.all_or_none():
-            if not is_named and plan.has_flattened:
+            state_dict = fitting.as_read(state_dict)
+            is_torchs = self.defaults.get("algorithm") == "muon" and donors.is_muons(state_dict)
+            if is_torchs:
+                sources, options = donors.from_muon(state_dict, plan, context.groups)
+            elif not is_named and plan.has_flattened:
                 raise RuntimeError(compat.FLAT_ADVICE)
-            group_of = {weight: own.group for weight, own in plan.placements.items()}
-            found = matching.find(state_dict, self.param_groups, group_of)
-        planner.load(context, found.entries, found.extras)
-        state_dicts.take_options(self.param_groups, found.options, plan.engine.structural)
+            else:
+                found = matching.find(state_dict, context.groups, plan)
+                options = found.options
+            state_dicts.check_options(plan.engine, context.groups, options)
+        if is_torchs:
+            planner.take_over(context, sources, Uptake())
+        else:
+            planner.load(context, found.entries, found.extras)
+        state_dicts.take_options(context.groups, options, plan.engine.structural)
         for hook in state_dict_hooks(self, "load_state_dict_post"):
             hook(self)
+
+    @torch.no_grad()
+    def _load_adamw(self, state_dict: Mapping[str, Any], uptake: Uptake) -> None:
+        planner, context = self._planner, self._context()
+        planner.follow_parameters(context, call="load_adamw_state_dict")
+        with planner.plan.engine.roster.all_or_none():
+            planner.check_groups(context.groups)
+            sources = donors.from_adamw(state_dict, planner.plan, context.groups, uptake.momentum)
+        planner.take_over(context, sources, uptake)
 
 
 def _are_zeros(grads: Gradients) -> bool:

@@ -4,17 +4,27 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from torch.distributed.tensor import DTensor
+
+from shardopt.distributed.roster import Key
 from shardopt.distributed.weights import Weight
 from shardopt.optim.engines.protocol import Engine, Placement
 from shardopt.optim.options import Group
 from shardopt.optim.parameters.tracking import is_trained
+from shardopt.optim.terms import Fellows, fellows_by_key
+
+
+def is_elsewhere(weight: Weight) -> bool:
+    """Its mesh leaves this rank out, so this rank has no state for it, and saves none."""
+    param = weight.param
+    return isinstance(param, DTensor) and param.device_mesh.get_coordinate() is None
 
 
 @dataclass(frozen=True)
 class Plan:
     engine: Engine
     placements: Mapping[Weight, Placement]  # of every weight
-    frozen: Sequence[Weight]  # those that the engine does not have
+    frozen: Sequence[Weight]  # those on this rank that the engine does not have
 
     @property
     def planned(self) -> Collection[Weight]:
@@ -25,6 +35,10 @@ class Plan:
         """The weights of a flat parameter share its position, and its entry in `state`."""
         return any(weight.is_flattened for weight in self.placements)
 
+    @cached_property
+    def fellows(self) -> dict[Key, list[Fellows]]:
+        return fellows_by_key({weight: self.placements[weight] for weight in self.planned})
+
     def with_weights(
         self,
         new: Mapping[Weight, Placement],
@@ -32,15 +46,16 @@ class Plan:
         also: Collection[Weight] = (),
     ) -> "Plan":
         """Collective. The ranks of every mesh meet, even those that see nothing new on it."""
-        plan = Plan(self.engine, {**self.placements, **new}, [*self.frozen, *new])
-        return plan._thaw(plan._wanted(also), groups, plan.placements)
+        here = [weight for weight in new if not is_elsewhere(weight)]
+        plan = Plan(self.engine, {**self.placements, **new}, [*self.frozen, *here])
+        return plan._thaw(plan.wanted(also), groups, plan.placements)
 
     def thawed(self, groups: Sequence[Group], also: Collection[Weight] = ()) -> "Plan":
         """With the weights that have become trainable, and `also` these. Collective, if any are."""
-        fresh = self._wanted(also)
+        fresh = self.wanted(also)
         return self._thaw(fresh, groups, ()) if fresh else self
 
-    def _wanted(self, also: Collection[Weight]) -> dict[Weight, Placement]:
+    def wanted(self, also: Collection[Weight] = ()) -> dict[Weight, Placement]:
         return {w: self.placements[w] for w in self.frozen if is_trained(w) or w in also}
 
     def _thaw(

@@ -2,15 +2,15 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardopt.distributed.weights import Reader, Weight
-from shardopt.optim import entries
-from shardopt.optim.checkpoint import transfer
+from shardopt.optim import entries, terms
+from shardopt.optim.checkpoint import adoption, transfer
 from shardopt.optim.checkpoint.format import Saved, header_of
 from shardopt.optim.engines.protocol import Context, Engine, Place, Placement
 from shardopt.optim.options import Group
@@ -42,8 +42,11 @@ def _set_default(state: entries.State, factory: Any) -> None:
 
 
 class Planner:
-    def __init__(self, engine: Engine, tracker: Tracker, place: Place) -> None:
+    def __init__(
+        self, engine: Engine, tracker: Tracker, place: Place, option_names: Collection[str]
+    ) -> None:
         self.plan, self.tracker, self.place = Plan(engine, {}, []), tracker, place
+        self.option_names = option_names  # those on which the ranks must agree
         self.has_progress = False
         self.may_step_in_backward = False
         self._seen: dict[int, Group] = {}  # each group's options, when they were last checked
@@ -59,6 +62,12 @@ class Planner:
             if changed := changes(group, self._seen.get(index, {})):
                 self.plan.engine.check_group(index, group, changed)
                 self._seen[index] = snapshot(group)
+
+    def set_terms(self, groups: Sequence[Group]) -> None:
+        """Has the next step compare the options between the ranks."""
+        exchanges = self.plan.engine.roster.exchanges
+        for key, fellows in self.plan.fellows.items():
+            exchanges[key].terms = terms.terms_of(fellows, groups, self.option_names)
 
     def start(self, context: Context, group_of: Mapping[Weight, int]) -> None:
         """Whole parameters among several ranks get their state when it is first needed.
@@ -83,6 +92,7 @@ class Planner:
 
     def add(self, context: Context, reader: Reader, new: Mapping[Weight, Placement]) -> None:
         """Collective."""
+        terms.compare({**self.plan.placements, **new}, context.groups, self.option_names)
         plan = self.plan.with_weights(new, context.groups)
         if not transfer.saved_in(context.state, plan.placements):
             with plan.engine.roster.all_or_none():
@@ -99,11 +109,28 @@ class Planner:
         """The groups may be coming back one by one, so they are read when they are next used."""
         return bool(self._departed) or not self.tracker.holds_for(groups)
 
-    def follow_parameters(self, context: Context, thorough: bool = True) -> None:
-        """Comes before every use of the state. Collective, if anything has changed."""
-        if thorough:
-            self.tracker.follow_model(context.groups, self.plan.placements)
-        if not self.tracker.holds_for(context.groups, thorough):
+    def announce(self, action: str) -> None:
+        """Raises on every rank, unless all are about to do this."""
+        self.plan.engine.roster.announce({action: ()}, self.plan.engine.waits)
+
+    def follow_parameters(self, context: Context, thorough: bool = True, call: str = "") -> None:
+        """Comes before every use of the state. Collective, for a `call` or after a change."""
+        engine = self.plan.engine
+        try:
+            if thorough:
+                self.tracker.follow_model(context.groups, self.plan.placements)
+            holds = self.tracker.holds_for(context.groups, thorough)
+        except Exception as error:
+            engine.roster.refuse(error, engine.waits)
+            raise
+        actions: dict[str, tuple[int, ...]] = {f"called {call}": ()} if call else {}
+        if holds:
+            actions |= {f"unfroze {w.label}": w.ranks for w in self.plan.wanted() if w.ranks[1:]}
+        else:
+            actions["replaced or converted a parameter"] = ()
+        if actions:
+            engine.roster.announce(actions, engine.waits)
+        if not holds:
             with torch.inference_mode(False), torch.no_grad():
                 self._plan_again(context)
         self._swap(self.plan.thawed(context.groups))
@@ -118,13 +145,19 @@ class Planner:
 
     def load(self, context: Context, saved: Mapping[Weight, Saved], extras: Group) -> None:
         """In place of all the state. Collective, and all or nothing."""
-        roles = {weight: self._role_in(weight, own.header) for weight, own in saved.items()}
-        placements = self.plan.placements
-        if all(role == placements[weight].role for weight, role in roles.items()):
-            plan = transfer.load(self.plan, context, saved)
+        old = self.plan
+        transfer.check_same_save(old, saved)
+        as_saved = {
+            weight: own.as_saved(saved[weight].header, context.groups) if weight in saved else own
+            for weight, own in old.placements.items()
+        }
+        if all(own is old.placements[weight] for weight, own in as_saved.items()):
+            plan = transfer.load(old, context, saved)
         else:
-            as_saved = {w: p._replace(role=roles.get(w, p.role)) for w, p in placements.items()}
             plan, state = self._built(context, as_saved, {}, saved)
+            for weight in old.planned & saved.keys():  # PyTorch may have filled them in from ours
+                unused = {*old.engine.own_names(weight)} - {*plan.engine.own_names(weight)}
+                entries.remove(state, weight, unused)
             self._replace(context.state, state)
         kept = {weight.param for weight in saved}
         for key in [key for key in context.state if not (isinstance(key, Tensor) and key in kept)]:
@@ -133,12 +166,15 @@ class Planner:
         self._swap(plan)
         self.has_progress, self._departed = True, {}
 
-    def _role_in(self, weight: Weight, header: Mapping[str, Any]) -> Group:
-        """If an earlier release took it for a matrix, the checkpoint's role wins."""
-        role = self.plan.placements[weight].role
-        if not role or "batch_dims" not in header:
-            return role
-        return {"batch_dims": header["batch_dims"]}
+    def take_over(
+        self, context: Context, sources: Mapping[Weight, adoption.Source], uptake: adoption.Uptake
+    ) -> None:
+        """Starts all the state afresh, from another optimizer's. Collective, and all or nothing."""
+        plan, state = self._built(context, self.plan.placements, {}, {})
+        adoption.fill(plan, context._replace(state=state), sources, uptake)
+        self._replace(context.state, state)
+        self._swap(plan)
+        self.has_progress, self._departed = True, {}
 
     def _built(
         self,
@@ -169,7 +205,11 @@ class Planner:
         new = {w: index for w, index in reading.group_of.items() if w not in reading.previous}
         placed = self.place(new, context.groups)
         placed |= {weight: known[old] for weight, old in reading.previous.items()}
-        placements = {w: placed[w]._replace(group=index) for w, index in reading.group_of.items()}
+        # In the order in which they were given, which is that of another optimizer's positions.
+        turns = {weight: turn for turn, weight in enumerate(known)}
+        order = sorted(placed, key=lambda w: turns.get(reading.previous.get(w, w), len(turns)))
+        placements = {w: placed[w]._replace(group=reading.group_of[w]) for w in order}
+        terms.compare(placements, context.groups, self.option_names)
         state, progress = self._take_stock(context, reading)
         kept = {new: progress.pop(old) for new, old in reading.previous.items() if old in progress}
         try:

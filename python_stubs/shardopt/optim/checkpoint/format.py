@@ -1,7 +1,7 @@
 """A weight's entry in a checkpoint: a header of JSON, and then its tensors."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -13,6 +13,9 @@ from shardopt.distributed.weights import Weight
 
 FORMAT = 1
 HEADER_BYTES = 512
+# Stands for an option that is code, which a checkpoint does not hold. A load leaves it as it is.
+NOT_SAVED = "<function>"
+OPENING = b'{"format": '  # of every header
 
 Header: TypeAlias = dict[str, Any]
 Entry: TypeAlias = dict[Any, Any]
@@ -39,6 +42,15 @@ def is_saved(entry: Any) -> bool:
     return isinstance(entry, Mapping) and isinstance(entry.get("header"), Tensor)
 
 
+def check_fields(key: object, header: Any, types: Mapping[str, Any]) -> None:
+    for field, kind in types.items():
+        if not isinstance(header, dict) or field not in header:
+            raise refusal(f"the header for {key} is damaged: it has no {field}")
+        value = header[field]
+        if not isinstance(value, kind) or (kind is int and not 0 <= value < 2**63):
+            raise refusal(f"the header for {key} is damaged: its {field} is {value!r}")
+
+
 def header_of(key: object, entry: Any) -> Header:
     if not is_saved(entry):
         raise refusal(f"the state for {key} has no header, so no shardopt optimizer wrote it")
@@ -46,15 +58,21 @@ def header_of(key: object, entry: Any) -> Header:
         header: Header = json.loads(bytes(entry["header"].tolist()))
     except (TypeError, ValueError):
         raise refusal(f"the header for {key} is damaged") from None
+    check_fields(key, header, {"format": int})
     if header["format"] > FORMAT:
         raise refusal(
             f"it has format {header['format']}, and this shardopt reads up to {FORMAT}; upgrade it"
         )
+    check_fields(key, header, {"name": str | None})
     return header
 
 
-def check_identity(weight: Weight, header: Header, identity: Header) -> None:
-    for field, own in json.loads(json.dumps(identity)).items():
+def check_identity(
+    weight: Weight, header: Header, identity: Header, structural: Iterable[str]
+) -> None:
+    """A `structural` option that has no default is in a header only if it was given."""
+    unset = {field: None for field in structural if header.get(field) and field not in identity}
+    for field, own in (json.loads(json.dumps(identity)) | unset).items():
         if header.get(field) != own:
             raise refusal(
                 f"{weight.label} was saved with {field} {header.get(field)}, but has {own}"

@@ -1,6 +1,6 @@
 """Pairs a saved state dict with an optimizer's weights, or says why not. Changes nothing."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shardopt.distributed.weights import Weight
@@ -8,6 +8,7 @@ from shardopt.optim.checkpoint.format import Header, Saved, header_of, is_saved,
 from shardopt.optim.options import Group
 from shardopt.optim.parameters.groups import group_options
 from shardopt.optim.parameters.tracking import is_trained
+from shardopt.optim.plan import Plan, is_elsewhere
 
 
 class Found(NamedTuple):
@@ -19,7 +20,10 @@ class Found(NamedTuple):
 
 
 def _keys_of(
-    weights: Collection[Weight], own_groups: list[Group], headers: Mapping[Any, Header], groups: Any
+    weights: Collection[Weight],
+    own_groups: Sequence[Group],
+    headers: Mapping[Any, Header],
+    groups: Any,
 ) -> dict[Weight, Any]:
     """Each weight's key in the saved state: by name where both sides have names."""
     by_name = {header["name"]: key for key, header in headers.items()}
@@ -64,18 +68,22 @@ def _options_of(
     return options
 
 
-def find(
-    state_dict: Mapping[str, Any], own_groups: list[Group], group_of: Mapping[Weight, int]
-) -> Found:
+def find(state_dict: Mapping[str, Any], own_groups: Sequence[Group], plan: Plan) -> Found:
     """Each weight's saved state, which only a frozen one may lack, and each group's options."""
     if not {"state", "param_groups"} <= state_dict.keys():
         raise refusal("it lacks `state` or `param_groups`")
     state, groups = dict(state_dict["state"]), state_dict["param_groups"]
+    if not isinstance(groups, Mapping) and not all("params" in group for group in groups):
+        raise refusal("one of its groups lacks `params`")
+    group_of = {weight: own.group for weight, own in plan.placements.items()}
     listed = groups if isinstance(groups, Mapping) else {k for g in groups for k in g["params"]}
     others = [key for key in state if not isinstance(key, int) and key not in listed]
     extras = {key: state.pop(key) for key in others if not is_saved(state[key])}
+    state = {key: entry for key, entry in state.items() if entry != {}}
     headers = {key: header_of(key, entry) for key, entry in state.items()}
     keys = _keys_of(group_of, own_groups, headers, groups)
+    for weight in filter(is_elsewhere, group_of):
+        state.pop(keys.pop(weight), None)
     trained = {key for key, header in headers.items() if not header.get("untrained")}
     if missing := [w.label for w, key in keys.items() if key not in trained and is_trained(w)]:
         raise refusal(f"it has no state for {', '.join(missing)}")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,15 +10,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from shardopt._torch_private import tree_leaves
 from shardopt.optim.checkpoint import transfer
+from shardopt.optim.checkpoint.format import NOT_SAVED, refusal
 from shardopt.optim.checkpoint.transfer import copied
-from shardopt.optim.engines.protocol import Context
+from shardopt.optim.engines.protocol import Context, Engine
 from shardopt.optim.options import Group
-from shardopt.optim.parameters.groups import group_options
-from shardopt.optim.plan import Plan
-
-# Stands for an option that is code, which a checkpoint does not hold. A load leaves it as it is.
-NOT_SAVED = "<function>"
+from shardopt.optim.parameters.groups import changes, group_options, snapshot
+from shardopt.optim.plan import Plan, is_elsewhere
 
 
 def _is_code(option: Any) -> bool:
@@ -40,7 +40,9 @@ def by_position(plan: Plan, context: Context) -> dict[str, Any]:
     for group in context.groups:
         ids = [positions.setdefault(param, len(positions)) for param in group["params"]]
         groups.append(_saved_options(group) | {"params": ids})
-    state = {positions[w.param]: entry for w, entry in transfer.export(plan, context).items()}
+    # PyTorch wants an entry for every parameter, also from a rank that its mesh leaves out.
+    exported = {w: {} for w in plan.placements if is_elsewhere(w)} | transfer.export(plan, context)
+    state = {positions[weight.param]: entry for weight, entry in exported.items()}
     return {"state": _extras(context) | dict(sorted(state.items())), "param_groups": groups}
 
 
@@ -57,13 +59,30 @@ def by_name(plan: Plan, context: Context) -> dict[str, Any]:
     return {"state": _extras(context) | state, "param_groups": options}
 
 
+def _taken(options: Group, kept: Sequence[str]) -> Group:
+    def is_saved(value: Any) -> bool:
+        return not any(isinstance(own, str) and own == NOT_SAVED for own in tree_leaves(value))
+
+    return {n: v for n, v in group_options(options).items() if n not in kept and is_saved(v)}
+
+
+def check_options(engine: Engine, groups: Sequence[Group], saved: Mapping[int, Group]) -> None:
+    """So that no state is loaded with options that the next step would refuse."""
+    for index, options in saved.items():
+        group = groups[index] | _taken(options, engine.structural)
+        try:
+            with warnings.catch_warnings():  # that step gives them
+                warnings.simplefilter("ignore")
+                engine.emptied().check_group(index, group, changes(group, snapshot(groups[index])))
+        except ValueError as error:
+            raise refusal(f"in its group {index}, {str(error).rstrip('.')}") from None
+
+
 def take_options(groups: Sequence[Group], saved: Mapping[int, Group], kept: Sequence[str]) -> None:
     """All but those that are `kept`."""
     for index, options in saved.items():
         group = groups[index]
-        for name, value in group_options(options).items():
-            if name in kept or (isinstance(value, str) and value == NOT_SAVED):
-                continue
+        for name, value in _taken(options, kept).items():
             if isinstance(group.get(name), Tensor):  # a scheduler or a compiled graph may hold it
                 group[name].copy_(torch.as_tensor(value))
             else:

@@ -1,22 +1,29 @@
 """Copies state between `optimizer.state` and the entries of a checkpoint, collectively."""
 
 import copy
+import itertools
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from shardopt._torch_private import local_of
 from shardopt.distributed import checkpoint
+from shardopt.distributed.roster import disputes
 from shardopt.distributed.weights import Weight
 from shardopt.optim import entries
+from shardopt.optim.checkpoint import fitting
 from shardopt.optim.checkpoint.format import (
     Entry,
     Saved,
+    check_fields,
     check_identity,
     check_tensors,
     encode_header,
     header_of,
+    refusal,
 )
 from shardopt.optim.engines.protocol import Context
 from shardopt.optim.plan import Plan
@@ -49,17 +56,48 @@ def users_entries(plan: Plan, state: entries.State) -> dict[Weight, Entry]:
     return extras
 
 
+def _sum_of(tensors: Mapping[str, Tensor]) -> int:
+    """Of this rank's bits. Its total over the ranks tells one save from another."""
+    parts = (local_of(tensor).view(-1) for tensor in tensors.values())
+    words = [
+        p.view(torch.int32) if p.itemsize >= 4 else p for p in parts if len(p) and not p.is_meta
+    ]
+    return int(sum(own.sum(dtype=torch.int32) for own in words))
+
+
+def check_same_save(plan: Plan, saved: Mapping[Weight, Saved]) -> None:
+    """Each rank may have read a file of its own. Collective."""
+    told = disputes({weight: own.header for weight, own in saved.items()}, plan.placements)
+    with plan.engine.roster.all_or_none():
+        for headers in told:
+            (first, ours), *others = headers.items()
+            for (rank, theirs), name in itertools.product(
+                others, sorted(set().union(*headers.values()))
+            ):
+                if ours.get(name) != theirs.get(name):
+                    steps = [own.get(name, {}).get("step", 0) for own in (ours, theirs)]
+                    raise refusal(
+                        f"rank {first} has {name} from step {steps[0]} of one save, and rank "
+                        f"{rank} from step {steps[1]} of another; give every rank its file of the "
+                        "same save"
+                    )
+
+
 def export(plan: Plan, context: Context) -> dict[Weight, Entry]:
     """A copy, so that neither a later step nor a failed load can touch the other."""
     engine, exported = plan.engine, {}
     with engine.roster.all_or_none():
         engine.allocate(context)
     own = engine.export(context)
-    for weight in engine.roster.in_order():
-        counters, states = own[weight]
-        header = encode_header(engine.identity(weight), {"name": weight.saved_name, **counters})
-        exported[weight] = {"header": header.to(weight.collective_device)}
-        exported[weight] |= {name: checkpoint.export(s, weight) for name, s in states.items()}
+    tensors = {
+        weight: {name: checkpoint.export(each, weight) for name, each in own[weight][1].items()}
+        for weight in engine.roster.in_order()
+    }
+    sums = engine.roster.gather({weight: _sum_of(each) for weight, each in tensors.items()})
+    for weight, each in tensors.items():
+        rest = {"name": weight.saved_name, **own[weight][0], "sum": sum(sums[weight]) % 2**32}
+        header = encode_header(engine.identity(weight), rest)
+        exported[weight] = {"header": header.to(weight.collective_device)} | each
     for weight, added in users_entries(plan, context.state).items():
         untrained = encode_header({"untrained": True}, {"name": weight.saved_name})
         entry = exported.setdefault(weight, {"header": untrained.to(weight.collective_device)})
@@ -71,10 +109,14 @@ def load(plan: Plan, context: Context, saved: Mapping[Weight, Saved]) -> Plan:
     """All or nothing. Returns the plan, with the weights that were trained before the save."""
     trained = {weight: own for weight, own in saved.items() if not own.header.get("untrained")}
     plan = plan.thawed(context.groups, also=trained)
-    engine, used = plan.engine, {weight: {"header"} for weight in saved}
+    engine, used = (
+        plan.engine,
+        {w: {"header", *fitting.refitted(s.entry)} for w, s in saved.items()},
+    )
     with engine.roster.all_or_none():
         for weight, (header, entry) in trained.items():
-            check_identity(weight, header, engine.identity(weight))
+            check_identity(weight, header, engine.identity(weight), engine.structural)
+            check_fields(weight.label, header, engine.counters)
             expected = engine.expected(weight, header)
             check_tensors(weight, entry, expected)
             used[weight] |= expected.keys()
@@ -91,7 +133,7 @@ def load(plan: Plan, context: Context, saved: Mapping[Weight, Saved]) -> Plan:
 
 
 def _is_empty(value: Any) -> bool:
-    return type(value) is dict and not value
+    return fitting.is_placeholder(value) or (type(value) is dict and not value)
 
 
 def has_headers(state: entries.State) -> bool:

@@ -34,6 +34,7 @@ SPARE_BYTES = 4096
 class ForeignEngine:
     waits = True
     structural: Sequence[str] = ()
+    counters: Mapping[str, type] = {"step": int, "stream": str, "length": int, "room": int}
 
     def __init__(self, factory: Factory) -> None:
         self.factory = factory

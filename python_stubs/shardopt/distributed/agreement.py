@@ -1,0 +1,110 @@
+"""Whether some ranks mean the same, and if not, a message that says how they differ. Pure."""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from torch import Tensor
+
+from shardopt.distributed.groups import Ranks
+
+MAX_NAMED = 8
+T = TypeVar("T", bound=Hashable)
+# By weight, and then by option.
+Options = Mapping[str, Mapping[str, str]]
+NOTHING: Mapping[str, Any] = {}
+
+
+class StepError(RuntimeError):
+    """A failure whose message every rank should show."""
+
+
+class Terms(NamedTuple):
+    """The options with which this rank is about to step."""
+
+    digest: int = 1  # positive
+    tensors: Sequence[Tensor] = ()  # options on a GPU, which the host does not read
+    spelled_out: Callable[[], Options] = dict
+
+
+class Report(NamedTuple):
+    """What a rank tells the others when they find that they are not all taking the same step."""
+
+    error: str | None = None
+    actions: Mapping[str, Ranks] = NOTHING  # each with the ranks that must take it; () is all
+    options: Options = NOTHING
+
+
+def _ranks(ranks: Sequence[int]) -> str:
+    listed = ", ".join(map(str, ranks[:MAX_NAMED])) + ", …" * (len(ranks) > MAX_NAMED)
+    return f"rank{'s' * (len(ranks) > 1)} {listed}"
+
+
+def _listed(problems: Sequence[str]) -> str:
+    more = [f"and {len(problems) - MAX_NAMED} more"] if len(problems) > MAX_NAMED else []
+    return "; ".join([*problems[:MAX_NAMED], *more])
+
+
+def _sides(views: Mapping[int, T]) -> dict[T, list[int]]:
+    """The ranks that hold each view."""
+    sides: dict[T, list[int]] = {}
+    for rank, view in views.items():
+        sides.setdefault(view, []).append(rank)
+    return sides
+
+
+def check_parameters(claims: Mapping[int, Mapping[str, str]]) -> None:
+    """Given each rank's description of each weight."""
+    problems = []
+    for name in sorted(set().union(*claims.values())):
+        sides = _sides({rank: own.get(name, "nothing") for rank, own in claims.items()})
+        usual = max(sides, key=lambda view: len(sides[view]))
+        if odd := next((view for view in sides if view != usual), None):
+            problems.append(
+                f"for {name}, rank {sides[odd][0]} has {odd} but rank {sides[usual][0]} has {usual}"
+            )
+    if problems:
+        raise ValueError(
+            f"the ranks disagree on the parameters: {_listed(problems)}. Give every rank the same "
+            "trainable parameters and options, and name them if their order differs."
+        )
+
+
+def _differences(options: Mapping[int, Options]) -> Iterator[str]:
+    """Each option once, with the first weight for which it differs."""
+    told = set()
+    for name in sorted(set().union(*options.values())):
+        views = {rank: own[name] for rank, own in options.items() if name in own}
+        for option in sorted(set().union(*views.values()) - told):
+            sides = _sides({rank: own.get(option, "not set") for rank, own in views.items()})
+            if len(sides) > 1:
+                told.add(option)
+                values = [f"{value} on {_ranks(ranks)}" for value, ranks in sides.items()]
+                yield f"{option} of {name} is {', but '.join(values[:MAX_NAMED])}"
+
+
+def check_options(options: Mapping[int, Options]) -> None:
+    if problems := list(_differences(options)):
+        raise ValueError(
+            f"the ranks disagree on the parameters' options: {_listed(problems)}. Give every rank "
+            "the same options, and step every rank's scheduler with the same values."
+        )
+
+
+def check_reports(reports: Mapping[int, Report]) -> None:
+    """Returns if the ranks may go on."""
+    for rank, report in reports.items():
+        if report.error is not None:
+            raise StepError(f"the optimizer step was refused on rank {rank}: {report.error}")
+    taken = {pair: None for own in reports.values() for pair in own.actions.items()}
+    for action, ranks in taken:
+        did = [rank for rank, own in reports.items() if action in own.actions]
+        if others := [rank for rank in ranks or reports if rank in reports and rank not in did]:
+            raise disunited(action, did, _ranks(others))
+    check_options({rank: report.options for rank, report in reports.items()})
+
+
+def disunited(action: str, ranks: Sequence[int], others: str) -> ValueError:
+    return ValueError(
+        f"the ranks disagree: {_ranks(ranks)} {action}, but {others} did not. All the ranks that "
+        "share a parameter must do that at the same point. Nothing was changed."
+    )

@@ -1,0 +1,92 @@
+"""Compares the options of each weight between the ranks that share it."""
+
+import functools
+import numbers
+import zlib
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from shardopt.distributed import agreement, devices
+from shardopt.distributed.agreement import Terms
+from shardopt.distributed.roster import Key, disputes, key_of
+from shardopt.distributed.weights import Weight
+from shardopt.optim.engines.protocol import Placement
+from shardopt.optim.options import Group
+
+MODULUS = 2**61 - 1
+
+
+class Fellows(NamedTuple):
+    """Weights that have the same options."""
+
+    placement: Placement
+    names: list[str]
+    digest: int  # a sum over the names, so that it does not matter how a rank has grouped them
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.numel() == 1 and not value.is_meta
+
+
+def _is_remote(value: Any) -> bool:
+    return _is_scalar(value) and devices.is_batched(value.device)
+
+
+def _text(value: Any) -> str:
+    """Alike for 1 and 1.0, and for a list and a tuple. Functions and objects are not compared."""
+    if value is None or isinstance(value, bool | str):
+        return repr(value)
+    if isinstance(value, float | numbers.Real) or _is_scalar(value):
+        return repr(float(value)).removesuffix(".0")
+    if isinstance(value, list | tuple):
+        return f"({', '.join(map(_text, value))})"
+    return "a function" if callable(value) else "an object"
+
+
+def fellows_by_key(placements: Mapping[Weight, Placement]) -> dict[Key, list[Fellows]]:
+    """Of the weights that several ranks share."""
+    alike: dict[tuple[Key, str], list[Weight]] = defaultdict(list)
+    for weight, placement in placements.items():
+        if len(weight.ranks) > 1:
+            alike[key_of(weight), repr(placement)].append(weight)
+    fellows = defaultdict(list)
+    for (key, _), weights in alike.items():
+        names = [weight.name for weight in weights]
+        digest = sum(zlib.crc32(name.encode()) + 1 for name in names)
+        fellows[key].append(Fellows(placements[weights[0]], names, digest))
+    return dict(fellows)
+
+
+def _spell_out(fellows: Sequence[Fellows], options: Sequence[Group]) -> agreement.Options:
+    texts = ({name: _text(value) for name, value in own.items()} for own in options)
+    return {name: text for own, text in zip(fellows, texts, strict=True) for name in own.names}
+
+
+def terms_of(fellows: Sequence[Fellows], listed: Sequence[Group], read: Collection[str]) -> Terms:
+    """`read` names the options that count. Any other key of a group is the user's own."""
+    given = (own.placement.options(listed) for own in fellows)
+    options = [{name: own[name] for name in sorted(read) if name in own} for own in given]
+    digest, tensors = 0, {}
+    for own, values in zip(fellows, options, strict=True):
+        tensors |= {id(value): value for value in values.values() if _is_remote(value)}
+        text = [
+            f"{name}{_text(value)}" for name, value in values.items() if id(value) not in tensors
+        ]
+        digest += own.digest * zlib.crc32(" ".join(text).encode())
+    spelled_out = functools.partial(_spell_out, fellows, options)
+    return Terms(digest % MODULUS + 1, list(tensors.values()), spelled_out)
+
+
+def compare(
+    placements: Mapping[Weight, Placement], listed: Sequence[Group], read: Collection[str]
+) -> None:
+    """Collective."""
+    texts: dict[str, Mapping[str, str]] = {}
+    for fellows in fellows_by_key(placements).values():
+        texts |= terms_of(fellows, listed, read).spelled_out()
+    shared = {weight: texts[weight.name] for weight in placements if weight.name in texts}
+    for dispute in disputes(shared, shared):
+        agreement.check_options(dispute)
