@@ -45,7 +45,7 @@ def global_results(op: OpOverload, arguments: Mapping[str, Any]) -> tuple[Tensor
 
 def _tensors_in(name: str, value: Any) -> dict[str, Tensor]:
     if isinstance(value, list | tuple):
-        return {f"{name}[{i}]": item for i, item in enumerate(value) if item is not None}
+        return {f"{name}[{i}]": item for i, item in enumerate(value) if isinstance(item, Tensor)}
     return {name: value} if isinstance(value, Tensor) else {}
 
 
