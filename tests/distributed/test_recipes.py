@@ -41,7 +41,9 @@ def test_the_recipe_is_felt(recipe):
 RESUMES = [(r, way) for r in RECIPES for way in ("default", "flattened", "full", "named")]
 
 
-@pytest.mark.parametrize(("recipe", "way"), sampled(RESUMES, ("NorMuon", "default"), ("KL-SOAP", "full")))
+@pytest.mark.parametrize(
+    ("recipe", "way"), sampled(RESUMES, ("NorMuon", "default"), ("KL-SOAP", "full"))
+)
 def test_a_run_resumes_on_another_layout(recipe, way, tmp_path):
     name, options = RECIPES[recipe]
     ranks.run(3, saving.until_saved, name, "fsdp2", way, tmp_path, 5, **options)

@@ -39,11 +39,9 @@ def test_muon_takes_torchs_arguments_in_their_order():
     ours, theirs = (inspect.signature(cls).parameters.values() for cls in (Muon, torch.optim.Muon))
     positional = [p.name for p in ours if p.kind is p.POSITIONAL_OR_KEYWORD]
     assert positional == [p.name for p in theirs if p.kind is p.POSITIONAL_OR_KEYWORD]
-    ours, theirs = (
-        cls([nn.Parameter(torch.ones(2, 2))]).param_groups[0] for cls in (Muon, torch.optim.Muon)
-    )
+    ours, theirs = (cls([nn.Parameter(torch.ones(2, 2))]) for cls in (Muon, torch.optim.Muon))
     for name in set(positional) - {"params", "eps", "ns_coefficients"}:
-        assert ours[name] == theirs[name], name
+        assert ours.defaults[name] == ours.param_groups[0][name] == theirs.defaults[name], name
 
 
 @pytest.mark.parametrize("shape", [(48, 16), (16, 48), (24, 24)], ids=str)
@@ -138,12 +136,13 @@ def test_a_group_or_a_rule_with_a_table_of_its_own_takes_that_tables_steps():
     names = ("usual", "grouped", "ruled")
     weights = [nn.Parameter(torch.zeros(6, 9, dtype=torch.float64)) for _ in names]
     usual, grouped, ruled = zip(names, weights, strict=True)
-    groups = [{"params": [usual, ruled]}, {"params": [grouped], "ns_coefficients": "DeepSeek-V4"}]
     rules = {"ruled": {"ns_coefficients": [CUBIC] * 7, "normuon": True}}
     grad = torch.randn(6, 9, dtype=torch.float64)
     for weight in weights:
         weight.grad = grad
-    Muon(groups, lr=1, rules=rules).step()
+    optimizer = Muon([usual, ruled], lr=1, rules=rules)
+    optimizer.add_param_group({"params": [grouped], "ns_coefficients": "DeepSeek-V4"})
+    optimizer.step()
     tables = (oracles.MUON, "deepseek_v4", [CUBIC] * 7)
     for weight, table, normuon in zip(weights, tables, (False, False, True), strict=True):
         options = {"momentum": 0, "nesterov": False, "ns_steps": None, "adjust_lr_fn": None}

@@ -11,7 +11,7 @@ from shardopt.distributed.boxes import Shape
 from shardopt.optim.algorithm import Cost, Cutting
 from shardopt.optim.algorithms.fused import FusedAlgorithm, departures
 from shardopt.optim.matrix_optimizer import MatrixOptimizer, ReadingOptions
-from shardopt.optim.options import DECAY, CommonOptions, Options, count, one_of, optional
+from shardopt.optim.options import DECAY, CommonOptions, Group, Options, count, one_of, optional
 from shardopt.optim.parameters.groups import Params
 
 # In the order of ops/steps/muon.cpp.
@@ -129,3 +129,14 @@ class Muon(MatrixOptimizer):
         )
         algorithm = MuonAlgorithm({**options, **departures(recipes, USUAL)}, precision)
         super().__init__(params, algorithm, model=model, group=group, **reading)
+        self.defaults = self.defaults | {"ns_steps": _iteration(self.defaults)[1]}
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Collective. A group with its own `ns_coefficients` takes their number of steps."""
+        usual = self.defaults
+        if isinstance(param_group, dict) and "ns_coefficients" in param_group:
+            self.defaults = usual | {"ns_steps": self.update_rule.defaults["ns_steps"]}
+        try:
+            super().add_param_group(param_group)
+        finally:
+            self.defaults = usual
