@@ -16,6 +16,7 @@ DECLARATIONS = ("get_output_embeddings", "get_classifier")
 SURE_NAMES = {"lm_head", "head", "embed_out", "classifier", "unembed", "to_logits"}
 LAST_NAMES = {"output", "fc"}
 HEAD_WORDS = {"head", "heads", "classifier", "classifiers", "score", "logits", "predictor"}
+TOKEN_WORDS = {"decoder", "head", "lm", "logits"}
 # Layers whose outputs are cut up or compared, so that no other layer takes as many inputs.
 INNER_NAME = re.compile(
     r"(.*_)?(w?qkv|w?kv|w?[qkv]|query|key|gate|router|up|attn|attention|pooler|ffn|mlp)(_.*)?"
@@ -67,6 +68,19 @@ def _last_of_all(outline: Outline, linear: Linear) -> str | None:
     return None
 
 
+def _of_the_vocabulary(outline: Outline, index: int) -> str | None:
+    """What the config's size shows, even if a hidden width is the same."""
+    _, path, inputs, outputs = outline.linears[index]
+    if outputs in outline.vocabularies and TOKEN_WORDS.intersection(layers.words(path[-1])):
+        return TOKENS
+    if inputs in outline.vocabularies - outline.table_widths:
+        others = outline.linears[:index] + outline.linears[index + 1 :]
+        is_alone = all(other.inputs != inputs for other in others)
+        if is_alone and all(earlier.outputs != inputs for earlier in outline.linears[:index]):
+            return "an embedding or a head, with one input for each token"
+    return None
+
+
 def _unread(outline: Outline, index: int) -> str | None:
     """For a layer outside the blocks whose outputs no layer near it takes."""
     _, path, inputs, outputs = outline.linears[index]
@@ -94,9 +108,12 @@ def _evidence(outline: Outline, index: int) -> str | None:
     path = linear.path
     if not path:
         return None
-    is_inner = bool(INNER_NAME.fullmatch(path[-1].lower())) and not _has_head_word(path[-1:])
+    name = next((name for name in reversed(path) if not name.isdigit()), "")
+    is_inner = bool(INNER_NAME.fullmatch(name.lower())) and not _has_head_word((name,))
     if is_in_block(path):
         return None if is_inner else _in_block(outline, linear)
+    if reason := _of_the_vocabulary(outline, index):
+        return reason
     is_last = path == outline.last_within[()]
     reason = _last_of_all(outline, linear) if is_last else None
     if not (reason or is_inner or outline.feeds_another(index)):

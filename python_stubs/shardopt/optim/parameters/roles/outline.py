@@ -32,11 +32,13 @@ class Outline:
         tables = [sizes for module, _ in listed if (sizes := layers.table_sizes(module))]
         settings = set(tree.settings())
         self.table_rows = {table.inputs for table in tables}
-        self.table_widths = {table.outputs for table in tables}
+        inputs = {linear.inputs for linear in self.linears}
+        # A table of biases is as wide as the attention has heads, and no layer reads it.
+        self.table_widths = {t.outputs for t in tables if t.outputs in inputs or t == max(tables)}
         self.vocabularies = {size for name, size in settings if VOCABULARY.fullmatch(name)}
         self.classes = {size for name, size in settings if CLASSES.fullmatch(name)}
         # What some layer takes in or an embedding gives, and so is the width of a hidden state.
-        self.widths = self.table_widths | {linear.inputs for linear in self.linears}
+        self.widths = self.table_widths | inputs
         in_blocks = [i for i, linear in enumerate(self.linears) if is_in_block(linear.path)]
         self.has_blocks = bool(in_blocks)
         self.after_blocks = in_blocks[-1] + 1 if in_blocks else 0
