@@ -1,5 +1,6 @@
 """Shows what an optimizer does with each weight, and why."""
 
+import contextlib
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -101,8 +102,12 @@ def represent(
     lines = [f"{type(optimizer).__name__} ("]
     for index, group in enumerate(optimizer.param_groups):
         members = {weight: own for weight, own in placements.items() if own.group == index}
-        rows = describe(algorithm, members, optimizer.param_groups).values()
-        counts = sorted(Counter(row.algorithm for row in rows).items())
+        counts = []
+        with contextlib.suppress(
+            KeyError, TypeError, ValueError
+        ):  # the next step says what is wrong
+            rows = describe(algorithm, members, optimizer.param_groups).values()
+            counts = sorted(Counter(row.algorithm for row in rows).items())
         shown = {key: value for key, value in group.items() if key != "params"}
         if len(counts) > 1:
             shown["algorithm"] = ", ".join(f"{name} for {count}" for name, count in counts)

@@ -3,7 +3,8 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from shardopt.distributed.weights import Weight
+from shardopt._torch_private import FLAT_PARAMETER_NAME
+from shardopt.distributed.weights import Weight, unwrapped
 from shardopt.optim.algorithm import Algorithm
 from shardopt.optim.engines.matrix.groups import check_options, option_names
 from shardopt.optim.engines.protocol import Placement
@@ -99,8 +100,10 @@ class Placer:
 
     def check_reach(self, weights: Collection[Weight]) -> None:
         """Refuses rules and roles that have nothing to say of the constructor's weights."""
-        rules.check_matches(self.rules, weights)
         root = self.source.roles
+        named = root.named_parameters() if self.rules and root is not None else ()
+        others = [unwrapped(name) for name, _ in named if FLAT_PARAMETER_NAME not in name]
+        rules.check_matches(self.rules, weights, others)
         is_placed = root is self.source.model or not weights
         if root is None or is_placed or any(map(Reading(self.source, root).home_of, weights)):
             return
@@ -132,7 +135,32 @@ class Placer:
             if "algorithm" not in given and not given.get("batch_dims") and is_trained(weight):
                 unguided[weight] = role
         self._alarm.check(unguided, group_of, self.algorithm.name)
-        return placements
+        return placements | self._at_their_groups_rate(placements, groups, own)
+
+    def _at_their_groups_rate(
+        self,
+        placements: Mapping[Weight, Placement],
+        groups: Sequence[Group],
+        own: Mapping[int, Group],
+    ) -> dict[Weight, Placement]:
+        """A group's own `lr` that no matrix has can only be meant for AdamW, so it holds."""
+        if "adamw_lr" not in self.defaults:
+            return {}
+        rates = [self.defaults["lr"]] + [
+            groups[placement.group]["lr"]
+            for weight, placement in placements.items()
+            if len(weight.shape) > 1 and placement.options(groups)["algorithm"] != "adamw"
+        ]
+        chosen = {
+            index
+            for index, given in own.items()
+            if given.keys() & RATES == {"lr"} and not any(is_same(given["lr"], r) for r in rates)
+        }
+        return {
+            weight: placement._replace(role={"adamw_lr": None} | placement.role)
+            for weight, placement in placements.items()
+            if placement.group in chosen and groups[placement.group].get("adamw_lr") is not None
+        }
 
     def _ruled(self, weight: Weight, own: Group) -> tuple[Group, list[str]]:
         """What the rules give a weight, the later before the earlier, and a reason for each."""

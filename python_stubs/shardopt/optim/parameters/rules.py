@@ -3,7 +3,7 @@
 import difflib
 import fnmatch
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
 import torch.distributed as dist
@@ -25,8 +25,11 @@ class NameRule(NamedTuple):
     options: Group
     is_optional: bool  # it may match nothing
 
+    def matches_any(self, names: Iterable[str]) -> bool:
+        return any(fnmatch.fnmatchcase(name, unwrapped(self.pattern)) for name in names)
+
     def matches(self, weight: Weight) -> bool:
-        return any(fnmatch.fnmatchcase(name, unwrapped(self.pattern)) for name in _names_of(weight))
+        return self.matches_any(_names_of(weight))
 
 
 def parse(rules: Rules | None) -> list[NameRule]:
@@ -51,15 +54,17 @@ def _is_stage(weights: Collection[Weight]) -> bool:
     return len(ranks) > 1 and len(ranks) < dist.get_world_size()
 
 
-def check_matches(rules: Collection[NameRule], weights: Collection[Weight]) -> None:
-    """Each stage has its own optimizer, so none can know what another's weights are called."""
-    if rules and (unnamed := [weight for weight in weights if not _names_of(weight)]):
+def check_matches(
+    rules: Collection[NameRule], weights: Collection[Weight], others: Collection[str]
+) -> None:
+    """`others` name the rest of the model. Without them, no stage knows another's weights."""
+    if rules and weights and not any(map(_names_of, weights)):
         raise ValueError(
-            f"rules match names, and {unnamed[0].label} has none; pass named_parameters(), or "
+            "rules match names, and these parameters have none; pass named_parameters(), or "
             "roles=, the module"
         )
     for rule in rules:
-        if rule.is_optional or any(map(rule.matches, weights)):
+        if rule.is_optional or any(map(rule.matches, weights)) or rule.matches_any(others):
             continue
         names = [weight.label for weight in weights]
         nearest = difflib.get_close_matches(rule.pattern, names, 1, 0)
