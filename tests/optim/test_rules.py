@@ -157,6 +157,31 @@ def test_an_added_group_gets_roles_and_rules(is_put_off, monkeypatch):
     assert_equal(train(ours, optimizer), train(theirs, whole))
 
 
+def test_a_weight_that_is_added_again_keeps_its_role_unless_its_new_group_says_otherwise():
+    own = model()
+    optimizer = Muon(own)
+    named = list(own.named_parameters())
+    optimizer.param_groups.clear()
+    optimizer.add_param_group({"params": named[:1], "use_muon": True})
+    optimizer.add_param_group({"params": named[1:]})
+    train(own, optimizer, range(1))
+    assert "momentum_buffer" in optimizer.state[own.tokens.weight]
+    assert "momentum_buffer" not in optimizer.state[own.lm_head.weight]
+
+
+def test_a_checkpoints_roles_are_described_and_leave_the_rules_in_force():
+    ours, theirs, rules = model(), model(), {"lm_head.*": {"lr": 0.5}}
+    with pytest.warns(UserWarning, match="roles="):
+        old = Muon(theirs.named_parameters(), rules=rules)
+    new = Muon(ours, rules=rules)
+    new.load_state_dict(old.state_dict())
+    row = new.describe()["lm_head.weight"]
+    assert (row.matrices, row.reason) == ([(9, 4)], "as in the checkpoint that was loaded")
+    assert_equal(train(ours, new), train(theirs, old))
+    with pytest.raises(ValueError, match="was saved with algorithm muon"):
+        Muon(model(), rules={"lm_head.*": ADAMW}).load_state_dict(old.state_dict())
+
+
 def test_a_resumed_run_and_a_copy_keep_their_rates():
     rules = {"up.*": {"lr": 0.003}}
     own, resumed = model(), model()

@@ -29,6 +29,10 @@ def _shown(value: Any) -> str:
     return "a function" if callable(value) else repr(value)
 
 
+def _with_parts(keys: Collection[str]) -> set[str]:
+    return {*keys, *(PARTS if any(key in keys for key in PARTS) else ())}
+
+
 def _reason(weight: Weight, role: Role, ruled: list[str], own: Group, given: Group) -> str:
     reasons = list(ruled)
     if chosen := {key: own[key] for key in ("use_muon", *SHAPING) if key in own}:
@@ -50,6 +54,7 @@ class Placer:
         self.rules = rules.parse(given)
         self._alarm = Alarm(source)
         self._own: dict[int, set[str]] = {}  # the keys that the user gave each group
+        self._unfilled: dict[int, int | None] = {}  # each group's id, if it came with no defaults
         for rule in self.rules:
             self._check(rule)
 
@@ -71,10 +76,13 @@ class Placer:
         except ValueError as error:
             raise ValueError(f"in the rule {rule.pattern!r}, {error}") from None
 
+    def _is_filled(self, group: Group) -> bool:
+        return self.defaults.keys() - {"adamw_lr"} <= group.keys()
+
     def _own_keys(self, group: Group) -> set[str]:
         """If an optimizer has filled it with defaults before, those are not the user's."""
         options, defaults = group_options(group), dict(self.defaults)
-        if not defaults.keys() - {"adamw_lr"} <= options.keys():
+        if not self._is_filled(group):
             return set(options)
         self.algorithm.complete_options(defaults)
         same = {key for key in defaults if key in options and is_same(options[key], defaults[key])}
@@ -84,6 +92,7 @@ class Placer:
         """Comes before torch fills the group with the defaults."""
         self._spell_out(group)
         own = self._own[index] = self._own_keys(group)
+        self._unfilled[index] = None if self._is_filled(group) else id(group)
         if "lr" in own and group.get("algorithm") == "adamw" and "adamw_lr" in self.defaults:
             group.setdefault("adamw_lr", None)
         options = self.defaults | group
@@ -113,6 +122,33 @@ class Placer:
         )
 
     def place(
+        self,
+        group_of: Mapping[Weight, int],
+        groups: Sequence[Group],
+        known: Mapping[Weight, Placement] | None = None,
+    ) -> dict[Weight, Placement]:
+        before = known or {}
+        placed = self._place_new({w: i for w, i in group_of.items() if w not in before}, groups)
+        return {
+            weight: placed.get(weight) or self._move(before[weight], index, groups[index])
+            for weight, index in group_of.items()
+        }
+
+    def _move(self, placement: Placement, index: int, group: Group) -> Placement:
+        """A weight keeps what it had, but for what the user has since set in its group."""
+        own = self._own[index] if self._unfilled.get(index) == id(group) else set()
+        parts = _with_parts(own).intersection(placement.read)
+        if not (lost := placement.role.keys() & (own | parts)):
+            return placement._replace(group=index)
+        role = {key: value for key, value in placement.role.items() if key not in lost}
+        chosen = {key: group[key] for key in sorted(_with_parts(lost) & own)}
+        reason = f"its group sets {_listed(chosen)}"
+        read = tuple(key for key in placement.read if key not in lost)
+        if "algorithm" not in lost:
+            reason = f"{placement.reason}; but {reason}"
+        return Placement(index, role, reason, read)
+
+    def _place_new(
         self, group_of: Mapping[Weight, int], groups: Sequence[Group]
     ) -> dict[Weight, Placement]:
         root = self.source.roles
@@ -128,8 +164,7 @@ class Placer:
             role = reading.role_of(weight, given) if reading else NO_ROLES
             overrides = {key: value for key, value in role.options.items() if key not in given}
             overrides |= ruled | (self._derived(given, groups[index]) if ruled else {})
-            fixed = {*given, *(PARTS if given.keys() & PARTS else ())}
-            read = tuple(key for key in SHAPING if reading and key not in fixed)
+            read = tuple(key for key in SHAPING if reading and key not in _with_parts(given))
             reason = _reason(weight, role, reasons, own[index], given)
             placements[weight] = Placement(index, overrides, reason, read)
             if "algorithm" not in given and not given.get("batch_dims") and is_trained(weight):

@@ -202,13 +202,12 @@ class Planner:
             self.plan.engine.emptied().check_group(
                 index, group, changes(group, self._seen.get(index, {}))
             )
-        new = {w: index for w, index in reading.group_of.items() if w not in reading.previous}
-        placed = self.place(new, context.groups)
-        placed |= {weight: known[old] for weight, old in reading.previous.items()}
+        before = {weight: known[old] for weight, old in reading.previous.items()}
+        placed = self.place(reading.group_of, context.groups, before)
         # In the order in which they were given, which is that of another optimizer's positions.
         turns = {weight: turn for turn, weight in enumerate(known)}
         order = sorted(placed, key=lambda w: turns.get(reading.previous.get(w, w), len(turns)))
-        placements = {w: placed[w]._replace(group=reading.group_of[w]) for w in order}
+        placements = {w: placed[w] for w in order}
         terms.compare(placements, context.groups, self.option_names)
         state, progress = self._take_stock(context, reading)
         kept = {new: progress.pop(old) for new, old in reading.previous.items() if old in progress}

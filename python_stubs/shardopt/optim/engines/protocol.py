@@ -58,11 +58,21 @@ class Placement(NamedTuple):
         return self._replace(role=self.role | other, reason="as in the checkpoint that was loaded")
 
 
-# Given each new weight's group, as an index into the groups.
-Place = Callable[[Mapping[Weight, int], Sequence[Group]], dict[Weight, Placement]]
+class Place(Protocol):
+    def __call__(
+        self,
+        group_of: Mapping[Weight, int],
+        groups: Sequence[Group],
+        known: Mapping[Weight, Placement] | None = None,
+    ) -> dict[Weight, Placement]:
+        """Given each weight's group, as an index. Those that are `known` were placed before."""
 
 
-def as_grouped(group_of: Mapping[Weight, int], groups: Sequence[Group]) -> dict[Weight, Placement]:
+def as_grouped(
+    group_of: Mapping[Weight, int],
+    groups: Sequence[Group],
+    known: Mapping[Weight, Placement] | None = None,
+) -> dict[Weight, Placement]:
     return {weight: Placement(index, {}) for weight, index in group_of.items()}
 
 
