@@ -85,7 +85,8 @@ def unread_weights(
     first = 1 + max((own.group for own in placements.values()), default=-1)
     if first >= len(groups):
         return {}
-    reader, group_of = Reader(tracker.model, tracker.group), {}
+    reader = Reader(tracker.model, tracker.group)
+    group_of: dict[Weight, int] = {}
     reader.names = {weight.name for weight in placements}
     for index, group in enumerate(groups[first:], first):
         if not any(map(is_flattened, group["params"])):  # reading those is collective

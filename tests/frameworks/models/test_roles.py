@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -109,3 +110,24 @@ def test_no_hidden_matrix_raises_the_alarm(name):
         warnings.simplefilter("error")
         shardopt.optim.Muon(hidden)
         shardopt.optim.Muon([param for _, param in hidden], model=model)
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern", "count"),
+    [
+        ("gpt_oss", "*.router.*", 2),
+        ("mixtral", "*.mlp.gate.weight", 2),
+        ("qwen3_moe", "*.mlp.gate.weight", 2),
+        ("deepseek_v3", "*.mlp.gate.weight", 1),
+        ("timm_convnext", "*.conv_dw.*", 4),
+        ("mamba", "*.conv1d.*", 2),
+        ("timm_vit", "*patch_embed*", 1),
+        ("deit_distilled", "*patch_embed*", 1),
+    ],
+)
+def test_the_manuals_rules_send_the_debatable_weights_to_adamw(name, pattern, count):
+    assert f'`"{pattern}"`' in (Path(__file__).parents[3] / "docs/roles.md").read_text("utf-8")
+    model = MODELS[name]()
+    before = shardopt.optim.Muon(model).describe()
+    after = shardopt.optim.Muon(model, rules={pattern: {"algorithm": "adamw"}}).describe()
+    assert sum(before[key].algorithm != after[key].algorithm for key in before) == count
