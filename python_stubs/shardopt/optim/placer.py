@@ -1,7 +1,7 @@
 """Decides each weight's options: its group's own, then the rules', its role's and the defaults."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardopt._torch_private import FLAT_PARAMETER_NAME
 from shardopt.distributed.weights import Weight, unwrapped
@@ -17,6 +17,14 @@ from shardopt.optim.parameters.tracking import is_trained
 
 RATES = {"lr", "adamw_lr"}
 SHAPING = ("algorithm", "batch_dims", *PARTS)
+
+
+class Arrival(NamedTuple):
+    """A group as it was given. Holding the group itself would keep old parameters alive."""
+
+    id: int
+    keys: set[str]  # that the user set
+    was_filled: bool  # with an optimizer's defaults
 
 
 def _listed(options: Group) -> str:
@@ -53,8 +61,7 @@ class Placer:
         self.algorithm, self.defaults, self.source = algorithm, defaults, source
         self.rules = rules.parse(given)
         self._alarm = Alarm(source)
-        self._own: dict[int, set[str]] = {}  # the keys that the user gave each group
-        self._unfilled: dict[int, int | None] = {}  # each group's id, if it came with no defaults
+        self._arrivals: dict[int, Arrival] = {}  # by the index that each group got
         for rule in self.rules:
             self._check(rule)
 
@@ -91,8 +98,9 @@ class Placer:
     def admit(self, index: int, group: Group) -> None:
         """Comes before torch fills the group with the defaults."""
         self._spell_out(group)
-        own = self._own[index] = self._own_keys(group)
-        self._unfilled[index] = None if self._is_filled(group) else id(group)
+        own = self._own_keys(group)
+        self._arrivals = {i: each for i, each in self._arrivals.items() if each.id != id(group)}
+        self._arrivals[index] = Arrival(id(group), own, self._is_filled(group))
         if "lr" in own and group.get("algorithm") == "adamw" and "adamw_lr" in self.defaults:
             group.setdefault("adamw_lr", None)
         options = self.defaults | group
@@ -106,6 +114,10 @@ class Placer:
                 "the peak rate, and let the schedule start from 0."
             )
         group["unscheduled_lr"] = float(options["lr"])
+
+    def _arrival_of(self, group: Group) -> Arrival | None:
+        """A framework may drop a group, and so shift the others."""
+        return next((each for each in self._arrivals.values() if each.id == id(group)), None)
 
     def check_reach(self, weights: Collection[Weight]) -> None:
         """Refuses rules and roles that have nothing to say of the constructor's weights."""
@@ -136,7 +148,8 @@ class Placer:
 
     def _move(self, placement: Placement, index: int, group: Group) -> Placement:
         """A weight keeps what it had, but for what the user has since set in its group."""
-        own = self._own[index] if self._unfilled.get(index) == id(group) else set()
+        arrival = self._arrival_of(group)
+        own = arrival.keys if arrival and not arrival.was_filled else set()
         parts = _with_parts(own).intersection(placement.read)
         if not (lost := placement.role.keys() & (own | parts)):
             return placement._replace(group=index)
@@ -155,7 +168,8 @@ class Placer:
         reading = Reading(self.source, root) if group_of and root is not None else None
         own = {}
         for index in set(group_of.values()):
-            keys = self._own[index] if index in self._own else self._own_keys(groups[index])
+            arrival = self._arrival_of(groups[index]) or self._arrivals.get(index)
+            keys = arrival.keys if arrival else self._own_keys(groups[index])
             own[index] = {key: value for key, value in groups[index].items() if key in keys}
         placements, unguided = {}, {}
         for weight, index in group_of.items():

@@ -47,6 +47,7 @@ class Placement(NamedTuple):
         if not self.read or "algorithm" not in header:
             return self
         now, is_adamw = self.options(groups), header["algorithm"] == "adamw"
+        saved: Group
         if is_adamw:  # as a vector is, whatever its options
             saved = {"algorithm": "adamw"} if len(header.get("shape", ())) > 1 else {}
         else:  # another algorithm's checkpoint is still refused

@@ -60,7 +60,7 @@ def _in_block(outline: Outline, linear: Linear) -> str | None:
 
 def _last_of_all(outline: Outline, linear: Linear) -> str | None:
     """It needs less evidence, since there its outputs may be as many as a hidden layer's."""
-    largest = max(outline.table_rows, default=None)
+    largest = max(outline.table_rows, default=0)
     if linear.outputs in (outline.vocabularies or {largest}) and "pooler" not in linear.path:
         return TOKENS
     if linear.outputs in outline.classes and linear.outputs not in outline.table_widths:
@@ -73,7 +73,8 @@ def _of_the_vocabulary(outline: Outline, index: int) -> str | None:
     _, path, inputs, outputs = outline.linears[index]
     if outputs in outline.vocabularies and TOKEN_WORDS.intersection(layers.words(path[-1])):
         return TOKENS
-    if inputs in outline.vocabularies - outline.table_widths:
+    is_marked = inputs >= TALL_OUTPUTS or _has_head_word(path) or "predictions" in path
+    if is_marked and inputs in outline.vocabularies - outline.table_widths:
         others = outline.linears[:index] + outline.linears[index + 1 :]
         is_alone = all(other.inputs != inputs for other in others)
         if is_alone and all(earlier.outputs != inputs for earlier in outline.linears[:index]):

@@ -38,7 +38,7 @@ def _by_shape(home: Home, path: Path, shape: Shape, outline: Outline) -> str | N
     if len(shape) > 2 or is_in_block((*path, home.name)):
         return None
     is_sized = (outline.vocabularies - outline.widths).intersection(shape)
-    if is_sized or has_a_vocabularys_shape(*shape, is_read=shape[0] in outline.widths):
+    if is_sized or has_a_vocabularys_shape(shape[0], shape[1], is_read=shape[0] in outline.widths):
         return "an embedding or a head, with a vector for each token"
     is_unread = shape[1] in outline.widths and shape[0] not in outline.widths
     if is_unread and outline.has_blocks and not INNER_NAME.fullmatch(_name(home, path)):
