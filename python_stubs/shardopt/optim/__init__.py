@@ -9,8 +9,9 @@ from shardopt.optim.algorithms.muon import Muon
 from shardopt.optim.algorithms.shampoo import Shampoo
 from shardopt.optim.algorithms.soap import SOAP
 from shardopt.optim.matrix_optimizer import MatrixOptimizer
+from shardopt.optim.qk_clip import QKClip
 
-__all__ = ["SOAP", "Algorithm", "Kron", "MatrixOptimizer", "Muon", "Shampoo"]
+__all__ = ["SOAP", "Algorithm", "Kron", "MatrixOptimizer", "Muon", "QKClip", "Shampoo"]
 
 BUILT_IN: dict[str, type[MatrixOptimizer]] = {c.__name__: c for c in (SOAP, Kron, Muon, Shampoo)}
 

@@ -3,6 +3,7 @@
 Names and shapes choose the weights that are looked at, and the probe says where the parts lie.
 """
 
+import contextlib
 import itertools
 import re
 from collections.abc import Iterable, Sequence
@@ -65,8 +66,11 @@ class UncertainError(Exception):
 
 
 def _number(holders: Iterable[Any], names: Sequence[str]) -> int | None:
-    values = (getattr(holder, name, None) for holder in holders for name in names)
-    return next((value for value in values if type(value) is int and value >= 0), None)
+    for holder, name in itertools.product(holders, names):
+        with contextlib.suppress(Exception):  # a config refuses what differs between its layers
+            if type(value := getattr(holder, name, None)) is int and value >= 0:
+                return value
+    return None
 
 
 def _is_attention(module: nn.Module) -> bool:
@@ -194,7 +198,7 @@ class Layouts:
         if not size and widths:
             last, parts = (siblings[VALUE], 1) if VALUE in siblings else (weight, fused)
             cut = self.probe.cut_of(last, parts, ways=ways, to_heads=True)
-            if cut and cut.head_size and cut.head_size < cut.sizes[-1] * cut.repeats // ways:
+            if cut and cut.head_size:
                 value_size = cut.head_size
                 size = value_size * keys // values if keys and values else value_size
         if not size and widths:

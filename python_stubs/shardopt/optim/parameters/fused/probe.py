@@ -106,7 +106,8 @@ class _Watch(TorchDispatchMode):
             if own < source and own not in self._cuts.setdefault(source, []):
                 self._cuts[source].append(own)
             row = tensor[(0,) * (tensor.ndim - 1)].flatten()
-            if len(row) > 2 and row.diff().eq(1).all() and tensor.ndim > 2:  # pairs are rotary
+            has_heads = len(row) < len(own) or (tensor.ndim > 3 and tensor.shape[-2] == 1)
+            if has_heads and len(row) > 2 and row.diff().eq(1).all():  # pairs are rotary
                 self._head_sizes[own] = min(len(row), self._head_sizes.get(own, len(row)))
         if not self.to_heads and len(self.parts()) >= self.wanted:
             raise _Enough

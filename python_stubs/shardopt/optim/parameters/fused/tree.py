@@ -84,4 +84,5 @@ class Tree:
     def projections(self, owner: nn.Module) -> list[Projection]:
         homes = [(bare(child), "weight") for child in children_of(owner).values()]
         homes += [(owner, attribute) for attribute in sorted(self.shapes.get(owner, ()))]
-        return [found for home in homes if (found := self.projection(*home))]
+        found = (self.projection(*home) for home in homes)
+        return [own for own in found if own and (own.owner is owner or own.module is not owner)]
