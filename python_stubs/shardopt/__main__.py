@@ -11,9 +11,11 @@ import torch.distributed as dist
 from shardopt import _library
 from shardopt.check import command as check
 from shardopt.forecast import command as plan
+from shardopt.forecast import describe
 
 COMMANDS = {
     "check": (check, "run an optimizer under each layout, and compare with one process"),
+    "describe": (describe, "show what an optimizer does with each weight of a model"),
     "plan": (plan, "show what an optimizer will ask of each rank of a mesh"),
 }
 

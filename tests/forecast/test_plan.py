@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import shardopt
-from shardopt.__main__ import main
+from examples.train import Transformer
 from shardopt.distributed import plan
 from tests.support import ranks
 from tests.support.placing import mesh_of
@@ -19,26 +19,15 @@ SHAPES = [(64, 64)] * 5 + [(128, 32)] * 3 + [(32, 256)] * 2 + [(64,)] * 3
 BUCKET_BYTES = 20000
 
 
-@pytest.fixture
-def command(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["shardopt", *arguments])
-        try:
-            status = main()
-        except SystemExit as stop:
-            status = stop.code
-        return status, "".join(capsys.readouterr())
-
-    return run
-
-
-def real_load(replicas):
-    mesh = mesh_of(replicas, 4 // replicas)
+def real_load(replicas, shapes=SHAPES):
+    """With no `replicas`, the mesh is dp=2 and ep=2."""
+    mesh = mesh_of(replicas, 4 // replicas) if replicas else mesh_of(2, 2)
 
     def shard(s):
-        return distribute_tensor(torch.ones(s), mesh, [Replicate(), Shard(0)], src_data_rank=None)
+        outer = Replicate() if replicas else Shard(1 if len(s) == 3 else 0)
+        return distribute_tensor(torch.ones(s), mesh, [outer, Shard(0)], src_data_rank=None)
 
-    model = nn.ParameterList(map(shard, SHAPES))
+    model = nn.ParameterList(map(shard, shapes))
     usual, plan.BUCKET_BYTES = plan.BUCKET_BYTES, BUCKET_BYTES
     optimizer = shardopt.optim.SOAP(model)
     plan.BUCKET_BYTES = usual
@@ -70,6 +59,37 @@ def test_the_forecast_is_what_real_ranks_hold_and_send(command, monkeypatch, rep
         json.loads(output)["loads"], ranks.run(4, real_load, replicas), strict=True
     ):
         assert {name: load[name] for name in real} == pytest.approx(real, rel=0.01)  # headers
+
+
+def test_with_an_expert_axis_it_is_what_real_ranks_hold_and_send(command, monkeypatch):
+    monkeypatch.setattr(plan, "BUCKET_BYTES", BUCKET_BYTES)
+    shapes = [(64, 64), (128, 32), (6, 64, 32), (2, 32, 128)]
+    text = ",".join("x".join(map(str, shape)) for shape in shapes)
+    with_axis, without = (
+        json.loads(command("plan", text, "--mesh", *mesh, "--device", "cpu", "--json")[1])["loads"]
+        for mesh in (["dp=2", "ep=2"], ["dp=4"])
+    )
+    assert with_axis != without
+    for load, real in zip(with_axis, ranks.run(4, real_load, 0, shapes), strict=True):
+        assert {name: load[name] for name in real} == pytest.approx(real, rel=0.01)
+
+
+def listed_experts():
+    sides = (8, 64, 8, 8)
+    return nn.ModuleDict({"experts": nn.ModuleList(nn.Linear(n, 32, bias=False) for n in sides)})
+
+
+def test_experts_that_are_modules_stay_in_their_group(command):
+    _, output = command("plan", f"{__name__}:listed_experts", "--mesh", "ep=2", "--json")
+    loads = json.loads(output)["loads"]
+    assert [(load["units"], load["sent_bytes"]) for load in loads] == [(2, 0), (2, 0)]
+    assert loads[0]["state_bytes"] > loads[1]["state_bytes"]
+
+
+def test_a_users_algorithm_is_planned_with_its_own_state(command):
+    arguments = "8x4*3", "--mesh", "1", "--optimizer", "examples.normuon:NorMuon", "--json"
+    (load,) = json.loads(command("plan", *arguments)[1])["loads"]
+    assert load["state_bytes"] == 3 * 4 * (8 * 4 + 8)
 
 
 @pytest.mark.parametrize("size", sampled([64, 128, 256, 1024], 64))
@@ -109,13 +129,51 @@ def test_the_table_has_every_rank_of_a_users_model(command):
         ("gpt2 --mesh 1000000", "the most is 131,072"),
         ("gpt2 --mesh 2 --option lr=-1", "lr is -1"),
         ("4x4*1000000 --mesh 2", "more than 100,000 weights"),
+        ("99999999999x99999999999 --mesh 2", "is too large; a weight may have"),
+        (f"{'9' * 5000}x2 --mesh 2", "is too large"),
+        (f"{'1x' * 100}1 --mesh 2", "in 16 dimensions"),
+        (f"4x4*{'9' * 5000} --mesh 2", "more than 100,000 weights"),
+        ("99999999x4x4 --mesh 2", "99,999,999 matrices or more"),
+        ("1000000x1000000 --mesh 2 --optimizer shampoo --option max_precond_dim=9", "matrices or"),
+        ("99999999x4 --mesh 2 --option rules={'*':{'num_heads':99999999}}", "matrices or more"),
+        ("4x4 --mesh 2 --optimizer muon --option ns_steps=99999999999", "the most is 1,000"),
+        (f"gpt2 --mesh dp={'9' * 5000}", "the most is 131,072"),
+        ("gpt2 --mesh dp=512 ep=512 tp=512", "the most is 131,072"),
+        ("gpt2 --mesh ep=2", "the model has no experts"),
+        ("6x4x4 --mesh ep=4", "has 6 experts, which ep=4 does not divide"),
+        ("./nowhere --mesh 2", "is no file or folder"),
         ("math:nothing --mesh 2", "no attribute 'nothing'"),
     ],
+    ids=lambda text: text[:30],
 )
 def test_bad_arguments_are_refused(command, arguments, message):
     status, output = command("plan", *arguments.split())
     assert status == 2
     assert message in output
+    assert len(output) < 600
+
+
+def test_describe_prints_what_the_optimizer_would(command):
+    options = {"split_fused": True, "per_head": True, "rules": {"head.*": {"lr": 0.1}}}
+    wanted = shardopt.optim.Muon(Transformer(), **options).describe()
+    flags = "--split-fused", "--per-head", "--option", f"rules={options['rules']}"
+    assert command("describe", "examples.train:Transformer", *flags) == (0, f"{wanted}\n")
+
+
+def test_describe_knows_the_presets_parts_and_allocates_nothing(command):
+    small = json.loads(command("describe", "gpt2", "--split-fused", "--json")[1])
+    assert small["layers.0.qkv.weight"]["matrices"] == [[768, 768]] * 3
+    large = json.loads(command("describe", "llama-70b", "--per-head", "--json")[1])
+    assert large["layers.79.k.weight"]["matrices"] == [[128, 8192]] * 8
+
+
+def test_a_hugging_face_model_asks_for_transformers(command, monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    for model in (tmp_path, "distilbert/distilgpt2"):
+        status, output = command("describe", model)
+        assert status == 2
+        assert "run pip install transformers" in output
 
 
 def test_without_a_command_it_describes_the_build(command):

@@ -1,1 +1,1 @@
-"""`python -m shardopt plan`: what an optimizer will ask of each rank, before any is started."""
+"""`plan` and `describe`: what an optimizer will do with a model, before any rank is started."""

@@ -1,6 +1,7 @@
 """Each rank's load under the real planner. Every weight is taken to be sharded evenly."""
 
 import math
+import re
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -8,22 +9,24 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
-from torch import nn
 
 from shardopt.distributed import plan
 from shardopt.distributed.exchange import BUCKETS_IN_FLIGHT
 from shardopt.distributed.plan import Unit
-from shardopt.distributed.weights import Reader
-from shardopt.optim.algorithm import Algorithm, Cost
-from shardopt.optim.options import Group
+from shardopt.distributed.weights import Weight
+from shardopt.forecast.reading import Setup
+from shardopt.optim.algorithm import Cost
 from shardopt.optim.parameters.cutting import PASSES_PER_ENTRY, cut
-from shardopt.optim.parameters.roles import Roles
 from shardopt.optim.schedule import phase_of
+
+LISTED_EXPERT = re.compile(r"(.*experts)\.(?:expert_)?(\d+)\.")
 
 
 class Mesh(NamedTuple):
     shards: int
     replicas: int = 1
+    # The shards take turns among this many groups, each of which has some of the experts.
+    expert_groups: int = 1
 
     @property
     def ranks(self) -> int:
@@ -62,25 +65,66 @@ class Forecast(NamedTuple):
     planning_seconds: float
 
 
-def _add_traffic(loads: Sequence[Load], buckets: Sequence[Sequence[Unit]], mesh: Mesh) -> None:
-    owned = [[0] * len(buckets) for _ in loads]
+def _add_traffic(
+    loads: Sequence[Load], buckets: Sequence[Sequence[Unit]], mesh: Mesh, homes: Mapping[Unit, int]
+) -> None:
+    """`homes` has the group that holds each expert. Every shard holds a part of the other units."""
+    tables: list[dict[int | None, list[float]]]
+    tables = [defaultdict(lambda: [0.0] * len(buckets)) for _ in range(3)]
+    owned, kept, held = tables  # by owner, what it need not send of that, and by home
+    by_replica: dict[tuple[int, int | None], float] = defaultdict(float)
     for index, bucket in enumerate(buckets):
         for unit in bucket:
+            home = homes.get(unit)
+            part = unit.nbytes / mesh.shards * (1 if home is None else mesh.expert_groups)
             owned[unit.owner][index] += unit.nbytes
-    totals = list(map(sum, zip(*owned, strict=True)))
-    by_replica = [
-        sum(map(sum, owned[r : r + mesh.shards])) for r in range(0, mesh.ranks, mesh.shards)
-    ]
-    for rank, (load, own) in enumerate(zip(loads, owned, strict=True)):
+            kept[unit.owner][index] += part * (home in (None, unit.owner % mesh.expert_groups))
+            held[home][index] += part
+            by_replica[unit.owner // mesh.shards, home] += part
+    for rank, load in enumerate(loads):
         # As an owner it sends a result to every replica. As a shard it gets its part of the rest.
-        returned = [size * (mesh.replicas - 1 / mesh.shards) for size in own]
-        parts = [(total - size) / mesh.shards for total, size in zip(totals, own, strict=True)]
-        gradients = (by_replica[rank // mesh.shards] - sum(own)) / mesh.shards
-        load.sent_bytes = gradients + sum(returned)
-        load.received_bytes = sum(own) * (1 - 1 / mesh.shards) + sum(parts)
+        own, local, home = owned[rank], kept[rank], rank % mesh.expert_groups
+        returned = [size * mesh.replicas - part for size, part in zip(own, local, strict=True)]
+        parts = [a + b - c for a, b, c in zip(held[None], held[home], local, strict=True)]
+        gradients = sum(by_replica[rank // mesh.shards, key] for key in (None, home)) - sum(local)
+        load.sent_bytes += gradients + sum(returned)
+        load.received_bytes += sum(own) - sum(local) + sum(parts)
         slots = range(min(BUCKETS_IN_FLIGHT, len(buckets)))
         sides = (max(side[slot::BUCKETS_IN_FLIGHT]) for side in (returned, parts) for slot in slots)
-        load.buffer_bytes = max(own) + sum(sides)
+        load.buffer_bytes += max(own) + sum(sides)
+
+
+def _home(name: str, expert: int, experts: int, mesh: Mesh) -> int:
+    if experts % mesh.expert_groups:
+        raise ValueError(
+            f"{name} has {experts} experts, which ep={mesh.expert_groups} does not divide"
+        )
+    return expert * mesh.expert_groups // experts
+
+
+def _listed_homes(weights: Sequence[Weight], mesh: Mesh) -> dict[Weight, int]:
+    """For experts that are modules of their own. Only their group's ranks know of them."""
+    found = {w: (m[1], int(m[2])) for w in weights if (m := LISTED_EXPERT.match(w.name))}
+    counts = {name: 1 + index for name, index in sorted(found.values())}
+    return {w: _home(name, index, counts[name], mesh) for w, (name, index) in found.items()}
+
+
+def _exchange(
+    units: list[Unit],
+    loads: Sequence[Load],
+    mesh: Mesh,
+    homes: Mapping[Unit, int],
+    machine: Machine,
+) -> None:
+    plan.assign_owners(units, mesh.ranks)
+    for unit in units:
+        load = loads[unit.owner]
+        load.units += 1
+        load.flops += unit.flops
+        load.state_bytes += unit.state_bytes
+    if mesh.ranks > 1:
+        buckets = plan.fill_buckets(units, mesh.ranks, plan.bucket_bytes(machine.device))
+        _add_traffic(loads, buckets, mesh, homes)
 
 
 def _times(
@@ -104,37 +148,38 @@ def _times(
     return Times((sum(busy) + quiet * (period - len(busy))) / period, max([quiet, *busy]))
 
 
-def forecast(
-    model: nn.Module, algorithm: Algorithm, defaults: Group, mesh: Mesh, machine: Machine
-) -> Forecast:
-    named = {name: param for name, param in model.named_parameters() if param.requires_grad}
-    roles, ranks = Roles(model), tuple(range(mesh.ranks))
-    weights = Reader(model, None).read(list(named.values()), list(named))
-    loads = [Load() for _ in ranks]
+def forecast(setup: Setup, mesh: Mesh, machine: Machine) -> Forecast:
+    weights = sorted((w for w in setup.placements if w.param.requires_grad), key=lambda w: w.name)
+    ranks, groups = tuple(range(mesh.ranks)), mesh.expert_groups
+    listed = _listed_homes(weights, mesh) if groups > 1 else {}
     costs: dict[Unit, Cost] = {}
+    exchanges: dict[int | None, list[Unit]] = defaultdict(list)
+    homes: dict[Unit, int] = {}
     entries = moment_bytes = 0.0
 
     start = time.perf_counter()
-    for weight in sorted(weights, key=lambda weight: weight.name):
-        options = defaults | roles.options(weight)
-        matrices = cut(replace(weight, ranks=ranks), algorithm, options)
+    for weight in weights:
+        options = setup.options(weight)
+        matrices = cut(replace(weight, ranks=ranks), setup.algorithm, options)
         costs |= {unit: matrix.cost for unit, matrix in matrices.items()}
+        exchanges[listed.get(weight)] += matrices
+        for unit in matrices if groups > 1 and options["batch_dims"] else ():
+            homes[unit] = _home(weight.name, unit.box.start[0], weight.shape[0], mesh)
         if not matrices:
             entries += math.prod(weight.shape) / mesh.shards
             moment_bytes += 2 * math.prod(weight.shape) * weight.state_dtype.itemsize / mesh.shards
-    plan.assign_owners(list(costs), mesh.ranks)
-    buckets = plan.fill_buckets(list(costs), mesh.ranks, plan.bucket_bytes(machine.device))
+    if groups > 1 and not (homes or listed):
+        raise ValueError(f"the mesh has ep={groups}, but the model has no experts; use dp")
+    loads = [Load(flops=PASSES_PER_ENTRY * entries, state_bytes=moment_bytes) for _ in ranks]
+    _exchange(exchanges.pop(None, []), loads, mesh, homes, machine)
+    for home, units in exchanges.items():
+        _exchange(
+            units, loads[home::groups], Mesh(mesh.shards // groups, mesh.replicas), {}, machine
+        )
+        for unit in units:
+            unit.owner = unit.owner * groups + (home or 0)
     seconds = time.perf_counter() - start
 
-    for load in loads:
-        load.flops, load.state_bytes = PASSES_PER_ENTRY * entries, moment_bytes
-    for unit in costs:
-        load = loads[unit.owner]
-        load.units += 1
-        load.flops += unit.flops
-        load.state_bytes += unit.state_bytes
-    if mesh.ranks > 1:
-        _add_traffic(loads, buckets, mesh)
     busiest = max(load.flops for load in loads) or 1
     mean = sum(load.flops for load in loads) / mesh.ranks or 1
     floor = max([mean, *(unit.flops for unit in costs)])

@@ -1,14 +1,35 @@
 """Models on the meta device: only their shapes are used."""
 
+import math
+import os
 import pkgutil
 import re
 from collections.abc import Callable
 from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+
+from shardopt.forecast import hub
 
 MAX_WEIGHTS = 100_000
+MAX_ENTRIES = 2**40  # of one weight
+MAX_DIMS = 16
+SHAPES = re.compile(r"[\d\sxX×*,]*")
+
+
+class _Block(nn.Module):
+    """Enough of a transformer's block to show where its parts and its heads lie."""
+
+    def __init__(self, layers: dict[str, nn.Module], head_dim: int) -> None:
+        super().__init__()
+        self.head_dim = head_dim
+        for name, layer in layers.items():
+            self.add_module(name, layer)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, ...]:
+        parts: tuple[Tensor, ...] = self.get_submodule("qkv")(x).chunk(3, -1)
+        return parts
 
 
 def _transformer(
@@ -18,7 +39,8 @@ def _transformer(
         linears = {
             name: nn.Linear(cols, rows, bias=False) for name, (rows, cols) in matrices.items()
         }
-        return nn.ModuleDict(linears | {f"norm_{i}": nn.RMSNorm(width) for i in "ab"})
+        norms = {f"norm_{i}": nn.RMSNorm(width) for i in "ab"}
+        return _Block({**linears, **norms}, head_dim=64 if width <= 2048 else 128)
 
     blocks = nn.ModuleList(block() for _ in range(layers))
     model = nn.ModuleDict({"tokens": nn.Embedding(vocabulary, width), "layers": blocks})
@@ -47,29 +69,52 @@ PRESETS: dict[str, Callable[[], nn.Module]] = {
 }
 
 
+def _number(digits: str) -> int:
+    """Any that is too large to be worth reading is just too large."""
+    return int(digits) if len(digits.lstrip("0")) < 20 else MAX_ENTRIES + 1
+
+
 def _from_shapes(text: str) -> nn.Module:
     shapes: list[list[int]] = []
     for item in text.split(","):
         if not (found := re.fullmatch(r"(\d+(?:[x×]\d+)*)(?:\*(\d+))?", item.strip().lower())):
+            raise ValueError(f"{item!r} is not a shape, as in 4096x1024*32")
+        shape, count = list(map(_number, re.split("[x×]", found[1]))), _number(found[2] or "1")
+        if len(shape) > MAX_DIMS or math.prod(filter(None, shape)) > MAX_ENTRIES:
             raise ValueError(
-                f"{item!r} is not a shape, as in 4096x1024*32, nor package:function, nor one of "
-                f"{', '.join(PRESETS)}"
+                f"{found[1]} is too large; a weight may have {MAX_ENTRIES:,} entries, in "
+                f"{MAX_DIMS} dimensions"
             )
-        count = int(found[2] or 1)
         if len(shapes) + count > MAX_WEIGHTS:
             raise ValueError(f"there are more than {MAX_WEIGHTS:,} weights")
-        shapes += [[int(size) for size in re.split("[x×]", found[1])]] * count
+        shapes += [shape] * count
     return nn.ParameterList(torch.empty(shape) for shape in shapes)
 
 
-def build(description: str) -> nn.Module:
-    """From a preset's name, `package:function`, or shapes with commas between them."""
+def _from_function(name: str) -> nn.Module:
     with torch.device("meta"):
-        if description in PRESETS:
-            return PRESETS[description]()
-        if ":" not in description:
-            return _from_shapes(description)
-        model = pkgutil.resolve_name(description)()
+        model = pkgutil.resolve_name(name)()
     if not isinstance(model, nn.Module):
-        raise ValueError(f"{description} must return a torch.nn.Module")
+        raise ValueError(f"{name} must return a torch.nn.Module")
     return model
+
+
+def build(description: str, trust_remote_code: bool = False) -> nn.Module:
+    """From a preset's name, shapes, a path, `package:function`, or a Hugging Face name."""
+    if description in PRESETS or SHAPES.fullmatch(description):
+        with torch.device("meta"):
+            return PRESETS.get(description, partial(_from_shapes, description))()
+    if os.path.exists(os.path.expanduser(description)):  # noqa: PTH110, PTH111 (these never raise)
+        return hub.build(description, trust_remote_code)
+    if re.fullmatch(r"[\w.]+:[\w.]*", description):
+        return _from_function(description)
+    others = (
+        f"{description!r} is no file or folder, nor a shape, as in 4096x1024*32, nor "
+        f"package:function, nor one of {', '.join(PRESETS)}"
+    )
+    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", description):
+        raise ValueError(f"{others}, nor a Hugging Face name")
+    try:
+        return hub.build(description, trust_remote_code)
+    except hub.UnknownNameError as error:
+        raise ValueError(f"{others}; and {error}") from None
