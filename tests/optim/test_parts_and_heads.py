@@ -13,7 +13,7 @@ from shardopt.check import layouts
 from shardopt.check.model import Spec, whole_weights
 from shardopt.distributed.boxes import Box
 from shardopt.distributed.stripes import Stripes
-from tests.support import ranks
+from tests.support import ranks, saving
 from tests.support.selection import sampled
 from tests.support.training import CLASSES, OURS, Training, assert_same
 
@@ -173,6 +173,24 @@ def test_every_layout_gives_one_processs_weights(layout, size):
         for dtype in (torch.float32, torch.bfloat16)[: 1 + (name == "Muon")]:
             alone = ranks.run(1, _trained, name, None, dtype)[0]
             assert_same(ranks.run(size, _trained, name, layout, dtype), alone, name)
+
+
+def _saved(layout, directory):
+    training = _training("SOAP", layout)
+    training.run(range(2))
+    saving.save(training, "named", directory)
+
+
+def _resumed(layout, directory):
+    training = _training("SOAP", layout)
+    saving.load(training, "named", directory)
+    return training.run(range(2, 4))
+
+
+def test_a_checkpoint_moves_between_layouts(tmp_path):
+    ranks.run(3, _saved, "fsdp2", tmp_path)
+    wanted = ranks.run(1, _trained, "SOAP", None, torch.float32)[0]
+    assert_same(ranks.run(4, _resumed, "fsdp2-tp", tmp_path), wanted)
 
 
 def test_a_copy_of_the_optimizer_goes_on_alike():

@@ -221,10 +221,13 @@ class QKClip:
         self._follow(optimizer._planner.plan)
         for layer in self._layers:
             if layer.fault and layer.is_reported:
-                raise ValueError(
+                error = ValueError(
                     f"QKClip would scale {layer.fault}, which this optimizer does not train. Give "
                     f"it to the optimizer, or do not report the logits of {layer.name}."
                 )
+                engine = optimizer._planner.plan.engine
+                engine.roster.refuse(error, engine.waits)  # another rank may have reported nothing
+                raise error
 
     def _factors(self, largest: Tensor) -> Tensor:
         """Grouped keys take their group's largest logit."""
