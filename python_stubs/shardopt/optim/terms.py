@@ -67,7 +67,7 @@ def _spell_out(fellows: Sequence[Fellows], options: Sequence[Group]) -> agreemen
 
 def terms_of(fellows: Sequence[Fellows], listed: Sequence[Group], read: Collection[str]) -> Terms:
     """`read` names the options that count. Any other key of a group is the user's own."""
-    given = (own.placement.options(listed) for own in fellows)
+    given = (dict(own.placement.options(listed)) for own in fellows)  # only what a group lists
     options = [{name: own[name] for name in sorted(read) if name in own} for own in given]
     digest, tensors = 0, {}
     for own, values in zip(fellows, options, strict=True):
