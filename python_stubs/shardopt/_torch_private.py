@@ -157,6 +157,11 @@ def have_gradients_unscaled(optimizer: torch.optim.Optimizer) -> None:
     vars(optimizer)["_step_supports_amp_scaling"] = False
 
 
+def tables_of(module: nn.Module) -> list[dict[str, Any]]:
+    """The very dictionaries in which it keeps its parameters and its submodules."""
+    return [vars(module).get(name, {}) for name in ("_parameters", "_modules")]
+
+
 def is_fsdp1_parameter(parameter: Tensor) -> bool:
     return getattr(parameter, "_fsdp_flattened", False) or hasattr(parameter, "_is_flat_param")
 

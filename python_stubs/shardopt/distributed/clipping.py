@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from shardopt._deepspeed_private import has_hidden_gradient
 from shardopt._torch_private import foreach_mul_, foreach_norm, local_of
 from shardopt.distributed import devices, groups
 from shardopt.distributed.routes import aligned
@@ -142,11 +143,21 @@ def clip_grad_norm_(
     Every rank of `group` (by default, every rank) must call this, with its own parameters. `model`
     is the FSDP1 root. Returns the norm before clipping, as a plain tensor.
     """
+    norm_type = float(norm_type)
+    if norm_type == 0 or not norm_type > -math.inf:
+        raise ValueError(
+            f"norm_type is {norm_type}, which does not measure a gradient's size; use a positive "
+            "number, or math.inf"
+        )
     listed, model = unpack(params, model)
     given = [listed] if isinstance(listed, Tensor) else list(listed)
     pairs = [item if isinstance(item, tuple) else ("", item) for item in given]
     weights = Reader(model, None).read([p for _, p in pairs], [name for name, _ in pairs])
-    norm_type = float(norm_type)
+    for weight in (weight for weight in weights if has_hidden_gradient(weight.param)):
+        raise ValueError(
+            f"DeepSpeed keeps the gradient of {weight.label} where this cannot clip it; set "
+            '"gradient_clipping" in its config'
+        )
     device = weights[0].param.device if weights else torch.device("cpu")
     if dist.is_initialized() and dist.get_world_size(group) > 1:
         term = _own_term(weights, norm_type, groups.device_for(group, device))

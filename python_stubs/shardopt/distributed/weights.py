@@ -7,7 +7,7 @@ import copy
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from shardopt._deepspeed_private import is_emptied, shape_of
 from shardopt._torch_private import (
     FLAT_PARAMETER_NAME,
     WRAPPERS,
@@ -27,6 +28,7 @@ from shardopt._torch_private import (
 )
 from shardopt.distributed import boxes, groups
 from shardopt.distributed.boxes import Box, Shape
+from shardopt.distributed.shares import Share, original_of, share_of
 from shardopt.sharding_rules.layout import Layout, from_placements
 from shardopt.sharding_rules.sharded import Sharded
 
@@ -44,7 +46,14 @@ def is_flattened(param: Tensor) -> bool:
 
 
 def is_sharded(param: Tensor) -> bool:
-    return isinstance(param, DTensor) or is_flattened(param)
+    share = share_of(param)
+    is_zeros = is_emptied(param) or bool(share and share.group)
+    return isinstance(param, DTensor) or is_flattened(param) or is_zeros
+
+
+def is_lent(param: Tensor) -> bool:
+    """A wrapper changes its shape, dtype and device while it is gathered."""
+    return is_flattened(param) or is_emptied(param)
 
 
 def is_rounded(param: Tensor) -> bool:
@@ -54,7 +63,7 @@ def is_rounded(param: Tensor) -> bool:
 
 def form_of(param: Tensor) -> object:
     """If this changes, the parameter must be read again."""
-    if is_flattened(param):  # whose shape, dtype and device change while it is gathered
+    if is_lent(param):
         return None
     layout = (param.device_mesh, param.placements) if isinstance(param, DTensor) else None
     return param.shape, param.dtype, local_of(param).device, layout
@@ -81,14 +90,19 @@ class Weight:
     module: nn.Module | None = None
 
     def __post_init__(self) -> None:
-        self._local_shape = local_of(self.param).shape
+        self._is_dtensor, self._share = isinstance(self.param, DTensor), share_of(self.param)
+        self._local_shape = self._local().shape
         self.device = local_of(self.param).device
-        self._is_dtensor = isinstance(self.param, DTensor)
         self.is_flattened = is_flattened(self.param)
         self.state_dtype = torch.promote_types(self.param.dtype, torch.float32)
         self.is_rounded = is_rounded(self.param)
         whole = Box.whole(self._local_shape)
         self._is_one_piece = [(p.local, p.run) for p in self.pieces] == [(whole, None)]
+
+    @property
+    def original(self) -> Tensor:
+        """The model's own parameter, where `param` is a handle on a master copy."""
+        return original_of(self.param)
 
     @property
     def saved_name(self) -> str | None:
@@ -103,7 +117,7 @@ class Weight:
     @property
     def is_plain(self) -> bool:
         """The parameter is the whole weight, and no other rank is involved."""
-        return len(self.ranks) == 1 and not (self.is_flattened or self._is_dtensor)
+        return len(self.ranks) == 1 and not (self._share or is_sharded(self.param))
 
     @property
     def prefix(self) -> str:
@@ -113,7 +127,13 @@ class Weight:
     @property
     def shows_layout(self) -> bool:
         """Each rank can tell from its own parameter what the others hold."""
-        return len(self.ranks) == 1 or not self.is_flattened
+        is_a_run = self.is_flattened or bool(self._share and self._share.group)
+        return len(self.ranks) == 1 or not is_a_run
+
+    def _local(self) -> Tensor:
+        if self._share:
+            return self._share.master.values
+        return local_of(self.param) if self._is_dtensor else self.param
 
     def _views(self, local: Tensor) -> list[Tensor]:
         if local.shape != self._local_shape:
@@ -134,10 +154,12 @@ class Weight:
 
     def values(self) -> list[Tensor]:
         """A view of each piece."""
-        return self._views(local_of(self.param) if self._is_dtensor else self.param)
+        return self._views(self._local())
 
     def gradients(self) -> list[Tensor] | None:
         grad = self.param.grad
+        if grad is not None and self._share:
+            grad = self._share.master.grad
         if grad is None:
             return None
         if grad.layout != torch.strided:
@@ -164,7 +186,9 @@ def _shard_count(layout: Layout) -> int:
 
 
 def from_tensor(param: Tensor, group: ProcessGroup | None = None) -> Weight:
-    shape, alone = tuple(param.shape), (groups.my_rank(),)
+    shape, alone = shape_of(param), (groups.my_rank(),)
+    if is_emptied(param):  # until DeepSpeed takes the optimizer, and says where its entries are
+        return Weight(param, shape, [], alone, 1, param.device)
     if not isinstance(param, DTensor):
         pieces = [Piece(Box.whole(shape), Box.whole(shape))] if param.numel() else []
         ranks = groups.ranks_of(group) if group is not None else alone
@@ -182,6 +206,34 @@ def from_tensor(param: Tensor, group: ProcessGroup | None = None) -> Weight:
     return Weight(param, shape, pieces, ranks, _shard_count(layout), torch.device(mesh.device_type))
 
 
+def _run_pieces(shape: Shape, held: range, offset: int, outer: Sequence[Piece]) -> list[Piece]:
+    """Of the entries `held` of a flattened tensor, which itself has the pieces `outer`."""
+    pieces = []
+    for run in boxes.from_flat(shape, held):
+        for shard in outer:
+            if common := run.overlap(shard.local):
+                box = common.moved(shard.local, shard.box)
+                pieces.append(
+                    Piece(box, common.moved(run, Box.whole(run.size)), (offset, run.size))
+                )
+        offset += run.numel
+    return pieces
+
+
+def _from_share(handle: Tensor, share: Share, group: ProcessGroup | None) -> Weight:
+    shape = shape_of(share.original)
+    whole = [Piece(Box.whole(shape), Box.whole(shape))]
+    if share.group is None:
+        ranks = groups.ranks_of(group) if group is not None else (groups.my_rank(),)
+        return Weight(handle, shape, whole if share.held else [], ranks, 1, handle.device)
+    pieces, ranks = (
+        _run_pieces(shape, share.held, share.offset, whole),
+        groups.ranks_of(share.group),
+    )
+    device = groups.device_for(share.group, handle.device)  # offloaded masters are on the CPU
+    return Weight(handle, shape, pieces, ranks, len(ranks), device)
+
+
 def _from_flat_member(member: FlatMember) -> Weight:
     shape, axes, shards = member.shape, list(member.groups), member.shards
     outer = [Piece(Box.whole(shape), Box.whole(shape))]
@@ -191,15 +243,7 @@ def _from_flat_member(member: FlatMember) -> Weight:
         outer = _shard_pieces(layout, shape, mesh)
         axes += mesh.get_all_groups()
         shards *= _shard_count(layout)
-    pieces, offset = [], member.offset
-    for run in boxes.from_flat(member.shape, member.held):
-        for shard in outer:
-            if common := run.overlap(shard.local):
-                box = common.moved(shard.local, shard.box)
-                pieces.append(
-                    Piece(box, common.moved(run, Box.whole(run.size)), (offset, run.size))
-                )
-        offset += run.numel
+    pieces = _run_pieces(member.shape, member.held, member.offset, outer)
     return Weight(member.param, shape, pieces, groups.product_of(axes), shards, member.device)
 
 
@@ -216,7 +260,7 @@ def shapes_in(root: nn.Module) -> dict[nn.Module, dict[str, Shape]]:
     for module in root.modules():
         for attribute, param in module.named_parameters(recurse=False, remove_duplicate=False):
             if not is_fsdp1_parameter(param):
-                shapes[module][attribute] = tuple(getattr(param, "ds_shape", param.shape))
+                shapes[module][attribute] = shape_of(param)
     for member in fsdp1_members(root.modules()):
         shapes[member.module][member.attribute] = tuple((member.spec or member).shape)
     return dict(shapes)
@@ -225,8 +269,14 @@ def shapes_in(root: nn.Module) -> dict[nn.Module, dict[str, Shape]]:
 class Reader:
     """Turns an optimizer's parameters into weights, a group at a time. Collective under FSDP1."""
 
-    def __init__(self, model: nn.Module | None, group: ProcessGroup | None) -> None:
-        self.group = group
+    def __init__(
+        self,
+        model: nn.Module | None,
+        group: ProcessGroup | None,
+        positions: Callable[[], Mapping[Tensor, int]] = dict,
+    ) -> None:
+        """`positions` gives the parameters' places among all of them, if it is shown only some."""
+        self.group, self.positions = group, positions
         self.seen: set[Tensor] = set()
         self.names: set[str] = set()
         self.members: dict[Tensor, list[FlatMember]] = defaultdict(list)
@@ -270,9 +320,12 @@ class Reader:
                 "is flattened by FSDP1, which hides its shape; pass model=, the FSDP root module"
             )
         else:
-            weights = [from_tensor(param, self.group)]
-            if param in self.homes:
-                self._place(weights[0], *self.homes[param])
+            share = share_of(param)
+            weight = (
+                _from_share(param, share, self.group) if share else from_tensor(param, self.group)
+            )
+            home = self.homes.get(weight.original)
+            weights = [self._place(weight, *home) if home else weight]
         for weight in weights if given else ():
             weight.name = weight.label if given.endswith(FLAT_PARAMETER_NAME) else unwrapped(given)
         return weights
@@ -302,8 +355,10 @@ class Reader:
 
     def register(self, weights: Sequence[Weight]) -> None:
         """Numbers the weights that have no name."""
+        positions = {} if all(weight.name for weight in weights) else self.positions()
         for weight in weights:
-            numbered = (f"{UNNAMED}{number}" for number in itertools.count(len(self.names)))
+            first = positions.get(weight.param, len(self.names))
+            numbered = (f"{UNNAMED}{number}" for number in itertools.count(first))
             weight.name = weight.name or next(n for n in numbered if n not in self.names)
             weight.label = weight.label or weight.name
             if weight.name in self.names:

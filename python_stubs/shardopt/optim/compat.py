@@ -6,9 +6,11 @@ test_compat.py fails when one stops matching the library that it looks for.
 
 import functools
 import gc
+import sys
 import traceback
-from collections.abc import Collection, Sequence
-from typing import TypeVar
+from collections.abc import Collection, Mapping, Sequence
+from types import FrameType
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -25,6 +27,7 @@ T = TypeVar("T")
 ACCELERATE_PLACING = ("accelerate.optimizer.__init__",)
 FLAT_CHECKPOINTING = ("torch.distributed.fsdp", "torch.distributed.checkpoint.state_dict")
 APPLYING_IN_BACKWARD = ("torch.distributed.optim.apply_optimizer_in_backward",)
+ZERO_REDUNDANCY = ("torch.distributed.optim.zero_redundancy_optimizer",)
 
 # Accelerate moves an optimizer to its device through a state dict, before it shards the model. That
 # would put the whole state on every rank, and ours follows its parameters anyway. So it gets this.
@@ -35,12 +38,32 @@ FLAT_ADVICE = (
 )
 
 
-def called_by(callers: Sequence[str]) -> bool:
+def _name_of(frame: FrameType) -> str:
+    return f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}"
+
+
+def _frame_of(callers: Sequence[str]) -> FrameType | None:
     prefixes = tuple(f"{caller}." for caller in callers)
-    return any(
-        f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}.".startswith(prefixes)
-        for frame, _ in traceback.walk_stack(None)
-    )
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next((frame for frame in frames if f"{_name_of(frame)}.".startswith(prefixes)), None)
+
+
+def called_by(callers: Sequence[str]) -> bool:
+    return _frame_of(callers) is not None
+
+
+def variables_of_caller(function: str) -> Mapping[str, Any] | None:
+    """If it is `function` that has directly called the one that asks."""
+    frame = sys._getframe(2)
+    return frame.f_locals if _name_of(frame) == function else None
+
+
+def positions_in_zero() -> dict[Tensor, int]:
+    """`ZeroRedundancyOptimizer` shows the optimizer that it builds only this rank's parameters."""
+    frame = _frame_of(ZERO_REDUNDANCY)
+    groups = getattr(frame and frame.f_locals.get("self"), "param_groups", ())
+    params = dict.fromkeys(param for group in groups for param in group["params"])
+    return {param: position for position, param in enumerate(params)}
 
 
 def _instances(cls: type[T]) -> list[T]:
@@ -50,6 +73,12 @@ def _instances(cls: type[T]) -> list[T]:
 
 def flattening_wrappers() -> Sequence[nn.Module]:
     return _instances(FullyShardedDataParallel)
+
+
+def parameters_of_modules() -> set[int]:
+    """Their ids."""
+    tables = (table for module in _instances(nn.Module) for table in private.tables_of(module))
+    return {id(entry) for table in tables for entry in table.values()}
 
 
 def is_fully_sharded(param: Tensor) -> bool:

@@ -137,7 +137,7 @@ class MatrixOptimizer(ShardedOptimizer):
 
     def describe(self) -> Description:
         """By name, what each weight gets and why. It prints as a table. Not collective."""
-        placements, groups = self._planner.plan.placements, self.param_groups
+        placements, groups = self._planner.plan.placements, self._groups()
         unread = unread_weights(groups, placements, self._planner.tracker)
         placements = {**placements, **self._placer.place(unread, groups)}
         return describe(self.update_rule, placements, groups)

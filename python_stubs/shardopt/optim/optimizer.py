@@ -13,6 +13,7 @@ from shardopt.distributed.weights import Reader, Weight, is_sharded
 from shardopt.optim import compat
 from shardopt.optim.checkpoint import donors, fitting, matching, state_dicts
 from shardopt.optim.checkpoint.adoption import Uptake
+from shardopt.optim.deepspeed import DeepSpeedAware, keep_in_trainer
 from shardopt.optim.engines.protocol import Context, Counts, Engine, Gradients, Place, as_grouped
 from shardopt.optim.options import Group
 from shardopt.optim.parameters.groups import names_in, sort_by_name
@@ -20,10 +21,8 @@ from shardopt.optim.parameters.tracking import Tracker, key_of
 from shardopt.optim.planner import Planner
 
 
-class ShardedOptimizer(Optimizer):
+class ShardedOptimizer(DeepSpeedAware):
     """A subclass's constructor fills `param_groups`, and then calls `_start`."""
-
-    _planner: Planner
 
     def _start(
         self,
@@ -39,13 +38,14 @@ class ShardedOptimizer(Optimizer):
             compat.check_applied_in_backward([(w.param, w.label) for w in group_of])
         planner.start(self._context(), group_of)
         self._planner = planner
+        keep_in_trainer()
 
     def _option_names(self, engine: Engine) -> set[str]:
         """The keys of a group on which the ranks must agree."""
         return {*self.defaults, *engine.structural}
 
     def _context(self) -> Context:
-        return Context(self.param_groups, self.state, vars(self))
+        return Context(self._groups(), self.state, vars(self))
 
     def _read_group(self, group: Group, reader: Reader) -> dict[Weight, int]:
         """Appends it to `param_groups`. Returns its weights, with the index of their group."""
@@ -63,6 +63,7 @@ class ShardedOptimizer(Optimizer):
         if not hasattr(self, "_planner"):  # in the constructor
             super().add_param_group(param_group)
             return
+        self._check_new_group()
         planner, known = self._planner, len(self.param_groups)
         is_put_off, reader = (
             planner.is_being_rebuilt(self.param_groups),
@@ -100,20 +101,24 @@ class ShardedOptimizer(Optimizer):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None if closure is None else self._evaluate(closure)
+        self._step_when_due(self._step)
+        return loss
+
+    def _step(self) -> None:
         planner, context = self._planner, self._context()
         if not planner.may_step_in_backward and is_in_backward():
             compat.check_step_in_backward(self, self._labels())
             planner.may_step_in_backward = True
         with torch.no_grad():
-            may_be_idle = not self.state and not any(g.get("lr", 1) for g in self.param_groups)
+            may_be_idle = not self.state and not any(g.get("lr", 1) for g in context.groups)
             # Parameters that the model has replaced show themselves by getting no gradients.
-            has_grads = any(p.grad is not None for g in self.param_groups for p in g["params"])
+            has_grads = any(p.grad is not None for g in context.groups for p in g["params"])
             planner.follow_parameters(context, thorough=not (has_grads and planner.has_progress))
             planner.follow_state(context)
             engine = planner.plan.engine
             try:
-                planner.check_groups(self.param_groups)
-                planner.set_terms(self.param_groups)
+                planner.check_groups(context.groups)
+                planner.set_terms(context.groups)
                 self._check_parameters(has_grads)
                 grads = {weight: weight.gradients() for weight in planner.plan.planned}
                 is_idle = may_be_idle and _are_zeros(grads)
@@ -125,14 +130,14 @@ class ShardedOptimizer(Optimizer):
                 raise
             planner.has_progress = True
             run()
-        return loss
 
     def _labels(self) -> list[tuple[Tensor, str]]:
         labels = {key_of(weight.param): weight.label for weight in self._planner.plan.placements}
         other = next(iter(labels.values()), "a parameter")
-        return [(p, labels.get(key_of(p), other)) for g in self.param_groups for p in g["params"]]
+        return [(p, labels.get(key_of(p), other)) for g in self._groups() for p in g["params"]]
 
     def _check_parameters(self, has_grads: bool) -> None:
+        self._check_masters()
         plan, tracker = self._planner.plan, self._planner.tracker
         if tracker.snapshot and tracker.snapshot.on_meta:
             label = next(w.label for w in plan.placements if local_of(w.param).is_meta)
@@ -156,13 +161,13 @@ class ShardedOptimizer(Optimizer):
         planner.follow_parameters(context, call=call)
         planner.follow_state(context)
         with planner.plan.engine.roster.all_or_none():
-            planner.check_groups(self.param_groups)
+            planner.check_groups(context.groups)
             planner.plan.engine.allocate(context)
         return context
 
     def shares_state(self) -> bool:
         """Whether the state is spread over several ranks, so that no one of them can save it."""
-        params = (param for group in self.param_groups for param in group["params"])
+        params = (param for group in self._groups() for param in group["params"])
         return self._planner.tracker.group is not None or any(map(is_sharded, params))
 
     @torch.no_grad()
@@ -183,6 +188,7 @@ class ShardedOptimizer(Optimizer):
 
     @torch.no_grad()
     def _save(self, by_name: bool) -> dict[str, Any]:
+        self._check_saving()
         if hooks := state_dict_hooks(self, "state_dict_pre"):
             self._follow_changes("state_dict")  # so that they find the state made
             for hook in hooks:

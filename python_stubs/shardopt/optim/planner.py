@@ -1,6 +1,7 @@
 """Keeps an optimizer's plan in step with its groups and state, whatever is done to those."""
 
 import functools
+import warnings
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -117,8 +118,7 @@ class Planner:
         """Comes before every use of the state. Collective, for a `call` or after a change."""
         engine = self.plan.engine
         try:
-            if thorough:
-                self.tracker.follow_model(context.groups, self.plan.placements)
+            self.tracker.follow_model(context.groups, self.plan.placements, thorough)
             holds = self.tracker.holds_for(context.groups, thorough)
         except Exception as error:
             engine.roster.refuse(error, engine.waits)
@@ -211,6 +211,11 @@ class Planner:
         terms.compare(placements, context.groups, self.option_names)
         state, progress = self._take_stock(context, reading)
         kept = {new: progress.pop(old) for new, old in reading.previous.items() if old in progress}
+        for weight in [w for w in kept if w.shape != reading.previous[w].shape]:
+            warnings.warn(
+                f"{weight.label} has a new shape, so its state starts afresh", stacklevel=2
+            )
+            del kept[weight]
         try:
             plan, state = self._built(context, placements, state, kept)
         except ValueError as error:

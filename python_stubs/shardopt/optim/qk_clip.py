@@ -211,7 +211,7 @@ class QKClip:
     @torch.no_grad()
     def _check(self, optimizer: Any, *_: Any) -> None:
         """Refuses a step before it has changed anything."""
-        if getattr(optimizer, "_masters", None):
+        if optimizer._has_masters():
             raise RuntimeError(
                 "QKClip cannot be used with DeepSpeed's master copies, from which the weights "
                 "would be written again. Use FSDP, or normalise the queries and keys instead."

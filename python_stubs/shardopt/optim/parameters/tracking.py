@@ -2,27 +2,32 @@
 
 import dataclasses
 import itertools
+import math
 import operator
 import os
 import uuid
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
-from torch.distributed.tensor import DTensor
 
+from shardopt._deepspeed_private import is_emptied
 from shardopt._torch_private import local_of
-from shardopt.distributed.weights import Reader, Weight, form_of, is_flattened, unwrapped
+from shardopt.distributed.shares import share_of
+from shardopt.distributed.weights import Reader, Weight, form_of, is_lent, unwrapped
 from shardopt.optim import compat
 from shardopt.optim.options import Group
+from shardopt.optim.parameters.following import Follower
 from shardopt.optim.parameters.groups import names_in, sort_by_name
 
 # Recognises a parameter without keeping it alive. A weak reference would make `swap_tensors` fail.
 TAG = "_shardopt_tag"
+# What a change in place may alter, as far as it is quick to read.
+_outline_of = operator.attrgetter("dtype", "shape", "device")
 
 
 def key_of(param: Tensor) -> int:
@@ -34,10 +39,14 @@ def is_trained(weight: Weight) -> bool:
     return weight.param.requires_grad or weight.param.grad is not None
 
 
-def may_yet_be_sharded(weights: Collection[Weight]) -> bool:
+def _world_size() -> int:
     """A trainer may start the process group later, but its launcher has said how large it is."""
-    ranks = dist.get_world_size() if dist.is_initialized() else int(os.getenv("WORLD_SIZE") or 1)
-    return ranks > 1 and all(weight.is_plain for weight in weights)
+    return dist.get_world_size() if dist.is_initialized() else int(os.getenv("WORLD_SIZE") or 1)
+
+
+def may_yet_be_sharded(weights: Collection[Weight]) -> bool:
+    is_waiting = any(is_emptied(weight.param) for weight in weights)  # for deepspeed.initialize
+    return is_waiting or (_world_size() > 1 and all(weight.is_plain for weight in weights))
 
 
 def stand_in_for(weight: Weight) -> Weight:
@@ -57,27 +66,21 @@ class Snapshot:
         self.on_meta = any(local_of(param).is_meta for param in self.params)
         self.outdated = False
         self._forms = list(map(form_of, self.params))
+        self._watched = [p for p in self.params if not (is_lent(p) or share_of(p))]
+        self._outlines = list(map(_outline_of, self._watched))
 
     def holds_for(self, groups: Sequence[Group], thorough: bool) -> bool:
-        """Unless `thorough`, the first parameter speaks for all on changes made in place."""
+        """Unless `thorough`, the first parameter speaks for all on a sharding made in place."""
         if self.outdated or len(groups) != len(self.lists):
             return False
         for group, params in zip(groups, self.lists, strict=True):
             now = group["params"]
             if len(now) != len(params) or not all(map(operator.is_, now, params)):
                 return False
+        if list(map(_outline_of, self._watched)) != self._outlines:
+            return False
         count = len(self.params) if thorough else 1
         return list(map(form_of, self.params[:count])) == self._forms[:count]
-
-
-def _is_gathered_copy(new: Tensor, old: Tensor) -> bool:
-    """Around a forward pass, FSDP2 shows the module a less sharded copy of its parameter."""
-    if not isinstance(old, DTensor):
-        return False
-    if not isinstance(new, DTensor):
-        return True
-    now, before = (sum(not p.is_replicate() for p in each.placements) for each in (new, old))
-    return now < before or (now == before and new.device_mesh != old.device_mesh)
 
 
 class Reading(NamedTuple):
@@ -89,9 +92,11 @@ class Reading(NamedTuple):
 class Tracker:
     def __init__(self, model: nn.Module | None, group: ProcessGroup | None) -> None:
         self.model, self.group = model, group
-        self.reader = Reader(model, group)
+        self.reader = Reader(model, group, compat.positions_in_zero)
+        self._follower = None if model is None else Follower(model)
         self.snapshot: Snapshot | None = None  # None while the plan is for stand-ins
         self._keys: list[list[int]] = []
+        self._taken_out: list[Weight] = []  # the matrices, if the groups were then left empty
 
     def expect_changes(self) -> None:
         if self.snapshot:
@@ -106,32 +111,22 @@ class Tracker:
         self.reader = reader or Reader(None, self.group)
         self.snapshot = Snapshot(groups) if reader else None
 
-    def follow_model(self, groups: Sequence[Group], weights: Collection[Weight]) -> None:
+    def follow_model(
+        self, groups: Sequence[Group], weights: Collection[Weight], thorough: bool = True
+    ) -> None:
         """Where the model has replaced a parameter and nobody told the groups, tells them."""
-        if self.model is None:
+        if self._follower is None or (not thorough and self._follower.is_as_it_was()):
             return
-        named = self.model.named_parameters(remove_duplicate=False)
-        current = {unwrapped(name): param for name, param in named}
-        present = set(current.values())
-        known = {key_of(weight.param): weight for weight in weights if weight.module is not None}
-        for group in groups:
-            for index, param in enumerate(group["params"]):
-                weight = known.get(key_of(param))
-                if weight is None or param in present or is_flattened(param):
-                    continue
-                new = current.get(weight.label)
-                if new is None and param.requires_grad:
-                    raise ValueError(
-                        f"{weight.label} is no longer in the model, so it would never be trained. "
-                        "Build the optimizer after changing the model, or with FSDP1, set "
-                        "use_orig_params=True."
-                    )
-                if new is not None and not _is_gathered_copy(new, param):
-                    group["params"][index] = new
+        known = {key_of(w.param): w.label for w in weights if w.module is not None}
+        params = (param for group in groups for param in group["params"])
+        labels = {param: known[key_of(param)] for param in params if key_of(param) in known}
+        self._follower.follow(groups, labels, strict=thorough)
+        if self.snapshot:
+            self._follower.remember()
 
     def read_again(self, groups: Sequence[Group], old: Collection[Weight]) -> Reading:
         """A weight keeps its name, and so its random numbers and its key in a checkpoint."""
-        reader = Reader(self.model, self.group)
+        reader = Reader(self.model, self.group, compat.positions_in_zero)
         params = [param for group in groups for param in group["params"]]
         reader.find_wrappers(params, compat.flattening_wrappers)
         group_of = {
@@ -140,6 +135,7 @@ class Tracker:
             for weight in reader.locate(group["params"], names_in(group))
         }
         previous = self._pair(groups, group_of, old)
+        self._check_traceable(group_of, previous, old)
         for weight, before in previous.items():
             weight.name = before.name
         reader.register(list(previous))
@@ -148,6 +144,20 @@ class Tracker:
         for group in groups:
             _correct_names(group, group_of)
         return Reading(reader, group_of, previous)
+
+    def _check_traceable(
+        self, new: Collection[Weight], previous: Mapping[Weight, Weight], old: Collection[Weight]
+    ) -> None:
+        """A flat copy of matrices would be taken for a vector, and get AdamW."""
+        for weight, before in previous.items():
+            if _is_matrix(before) and len(weight.shape) < 2:
+                raise _untraceable(before, weight)
+        listed, paired = set(itertools.chain(*self._keys)), set(previous.values())
+        gone = [w for w in old if _is_matrix(w) and key_of(w.param) in listed and w not in paired]
+        gone = gone or self._taken_out
+        if stranger := _may_stand_for(gone, [weight for weight in new if weight not in previous]):
+            raise _untraceable(gone[0], stranger)
+        self._taken_out = [] if new else gone
 
     def _pair(
         self, groups: Sequence[Group], new: Collection[Weight], old: Collection[Weight]
@@ -186,6 +196,35 @@ class Tracker:
                         "params, or pass model=."
                     )
         return previous
+
+
+def _is_matrix(weight: Weight) -> bool:
+    return len(weight.shape) > 1 and is_trained(weight)
+
+
+def _may_stand_for(gone: Sequence[Weight], new: Sequence[Weight]) -> Weight | None:
+    """A new layer's parameters have names or a module. But so may a flat parameter."""
+    if not (gone and new):
+        return None
+    unknown = [weight for weight in new if weight.module is None and not weight.name]
+    in_modules = compat.parameters_of_modules() if unknown else ()
+    for weight in unknown:
+        if id(weight.original) not in in_modules:
+            return weight
+    if any(len(weight.shape) > 1 for weight in new):
+        return None
+    room = _world_size() * sum(math.prod(weight.shape) for weight in new)
+    return new[0] if room >= min(math.prod(weight.shape) for weight in gone) else None
+
+
+def _untraceable(gone: Weight, new: Weight) -> ValueError:
+    return ValueError(
+        f"{gone.label} is gone from the optimizer's groups as a matrix of the shape {gone.shape}, "
+        f"and a tensor of the shape {new.shape} has come that cannot be traced back to it. If a "
+        "wrapper has made flat copies, they would not be stepped as matrices: give each parameter "
+        "a copy of its own shape, in the same order, or use FSDP or DeepSpeed. If the model has "
+        "changed, build the optimizer afterwards."
+    )
 
 
 def _correct_names(group: Group, weights: Collection[Weight]) -> None:

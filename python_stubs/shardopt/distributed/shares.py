@@ -1,0 +1,45 @@
+"""Parameters whose entries a wrapper has copied into master tensors, as DeepSpeed does.
+
+An optimizer then steps the copies. It knows each parameter by a handle: an empty tensor with the
+masters' dtype and device, which says where this rank's entries are.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+SHARE = "_shardopt_share"
+
+
+@dataclass(eq=False)
+class Master:
+    values: Tensor
+    grad: Tensor | None = None  # during a step
+
+
+class Share(NamedTuple):
+    """What this rank has of one parameter."""
+
+    original: Tensor
+    master: Master
+    group: ProcessGroup | None = None  # that it is spread over. If None, `master` is all of it.
+    held: range = range(0)  # this rank's entries of it, flattened
+    offset: int = 0  # where those start in `master`
+
+
+def handle_for(share: Share, is_trained: bool) -> Tensor:
+    handle = nn.Parameter(share.master.values.new_empty(0), is_trained)
+    vars(handle)[SHARE] = share
+    return handle
+
+
+def share_of(param: Tensor) -> Share | None:
+    share: Share | None = vars(param).get(SHARE)
+    return share
+
+
+def original_of(param: Tensor) -> Tensor:
+    """The model's own parameter."""
+    return share.original if (share := share_of(param)) else param
