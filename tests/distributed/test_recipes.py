@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 
+from tests.distributed.test_layouts import train_on_two_threads
 from tests.support import ranks, saving
 from tests.support.selection import sampled
 from tests.support.training import STEPS, assert_same, train
@@ -49,3 +50,12 @@ def test_a_run_resumes_on_another_layout(recipe, way, tmp_path):
     ranks.run(3, saving.until_saved, name, "fsdp2", way, tmp_path, 5, **options)
     resumed = ranks.run(2, saving.resumed, name, "fsdp2", way, tmp_path, range(5, STEPS), **options)
     assert_same(resumed, alone(recipe))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_with_threads_across_and_inside_matrices(recipe):
+    name, options = RECIPES[recipe]
+    options = options | ({"max_precond_dim": 512} if name == "SOAP" else {})
+    wanted = ranks.run(1, train_on_two_threads, name, None, **options)[0]
+    assert_same(ranks.run(2, train_on_two_threads, name, "fsdp2", **options), wanted)
