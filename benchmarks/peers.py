@@ -7,7 +7,9 @@ fused with their sums, no copies, and batched calls for batches. They take matri
 import torch
 from torch import Tensor
 
-from shardopt.reference.newton_schulz import CUBIC, LINEAR, QUINTIC
+from shardopt._coefficients import MUON
+
+LINEAR, CUBIC, QUINTIC = MUON
 
 
 def _add_product(base: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float = 1) -> Tensor:

@@ -8,7 +8,7 @@ import contextlib
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
@@ -83,8 +83,9 @@ class Run:
         self.grads.reverse()
         for param, grad in zip(self.params, self.grads[0], strict=True):
             param.grad = grad
-        for block in self.blocks if self.clip else ():
-            self.clip.report(block.attention, self.logits)
+        if self.clip:
+            for block in self.blocks:
+                self.clip.report(block.attention, self.logits)
         self.optimizer.step()
 
     def cycle(self) -> None:
@@ -96,7 +97,7 @@ class Run:
         """Of the products in a mean step, as the planner counts them."""
         algorithm, group = self.optimizer.update_rule, self.optimizer.param_groups[0]
         shapes = (shape for row in self.optimizer.describe().values() for shape in row.matrices)
-        costs: list[Cost] = [algorithm.cost(shape, group) for shape in shapes]
+        costs = [cast(Cost, algorithm.cost(shape, group)) for shape in shapes]
         return sum(cost.step + cost.refresh / REFRESH_INTERVAL for cost in costs)
 
 

@@ -49,7 +49,7 @@ def _read(given: Any) -> Table | None:
     if isinstance(given, str):
         return NAMED.get(given.lower().replace("_", "").replace("-", "").replace(" ", ""))
     try:
-        is_one = not (hasattr(given[0], "__len__") and getattr(given[0], "ndim", 1))
+        is_one = not hasattr(given[0], "__len__") or getattr(given[0], "ndim", None) == 0
         triples = tuple(
             (float(a), float(b), float(c)) for a, b, c in ([given] if is_one else given)
         )

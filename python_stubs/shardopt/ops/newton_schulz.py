@@ -1,3 +1,5 @@
+from typing import cast
+
 import torch
 from torch import Tensor
 
@@ -13,10 +15,7 @@ def newton_schulz(
     "deepseek_v4". By default there are five steps, or as many as the list or the name has.
     """
     op = torch.ops.shardopt.newton_schulz
-    result: Tensor
     if coefficients is None:
-        result = op.default(x, USUAL_STEPS if steps is None else steps)
-    else:
-        table, steps = table_and_steps(coefficients, steps)
-        result = op.coefficients(x, steps, table.flat())
-    return result
+        return cast(Tensor, op.default(x, USUAL_STEPS if steps is None else steps))
+    table, steps = table_and_steps(coefficients, steps)
+    return cast(Tensor, op.coefficients(x, steps, table.flat()))
