@@ -70,6 +70,7 @@ add_library(shardopt SHARED
   ops/registration.cpp
   ops/scratch.cpp
   ops/spectrum.cpp
+  ops/storage.cpp
   ops/steps/gemm_refresh.cpp
   ops/steps/kl_factors.cpp
   ops/steps/kron.cpp

@@ -24,26 +24,23 @@ Checks::Checks(std::string_view op, const Argument& lead) : op_(op), lead_(lead)
   require(
       dtype == at::kFloat || dtype == at::kDouble || dtype == at::kBFloat16 || dtype == at::kHalf,
       lead, " has dtype ", dtype, "; pass float32, float64, bfloat16 or float16");
-  dense_on_device(lead);
 }
 
-void Checks::dense_on_device(const Argument& argument) const {
+void Checks::on_device(const Argument& argument) const {
   const at::Tensor& tensor = argument.tensor;
-  require(tensor.layout() == at::kStrided && !tensor.is_nested(), argument,
-          " is sparse or nested; pass a dense tensor");
   require(tensor.device() == lead_.tensor.device(), argument, " is on device ", tensor.device(),
           " but ", lead_, " is on ", lead_.tensor.device(), "; move them to one device");
 }
 
 void Checks::state(const Argument& argument) const {
-  dense_on_device(argument);
+  on_device(argument);
   require(argument.tensor.scalar_type() == state_dtype(lead_.tensor), argument, " has dtype ",
           argument.tensor.scalar_type(), " but must be ", state_dtype(lead_.tensor),
           ": state is float64 for float64 gradients, and float32 for all others");
 }
 
 void Checks::like_lead(const Argument& argument) const {
-  dense_on_device(argument);
+  on_device(argument);
   const at::ScalarType dtype = argument.tensor.scalar_type();
   require(dtype == lead_.tensor.scalar_type() || dtype == state_dtype(lead_.tensor), argument,
           " has dtype ", dtype, " but ", lead_, " has ", lead_.tensor.scalar_type(),
@@ -64,7 +61,7 @@ void Checks::scalar(const Argument& argument) const {
   require(tensor.dim() == 0, argument, " has shape ", tensor.sym_sizes(),
           " but must be a 0-dim tensor or a Python number");
   require(!tensor.is_complex(), argument, " has dtype ", tensor.scalar_type(), " but must be real");
-  if (!tensor.is_cpu()) dense_on_device(argument);
+  if (!tensor.is_cpu()) on_device(argument);
 }
 
 void Checks::writable(const Argument& argument, c10::ArrayRef<Argument> others) const {

@@ -46,7 +46,7 @@ class Checks {
   [[nodiscard]] c10::SymDimVector shape_for(int64_t batch_dims, int64_t dim, int64_t repeats) const;
 
  private:
-  void dense_on_device(const Argument& argument) const;
+  void on_device(const Argument& argument) const;
 
   std::string_view op_;
   Argument lead_;

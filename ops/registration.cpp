@@ -5,6 +5,8 @@
 #include <c10/core/InferenceMode.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 
+#include "ops/storage.h"
+
 namespace shardopt::ops {
 namespace {
 
@@ -20,7 +22,7 @@ void bump_written(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
     if (alias == nullptr || !alias->isWrite()) continue;
     if (arguments[i].isTensor()) {
       written.push_back(arguments[i].toTensor());
-    } else {
+    } else if (arguments[i].isList()) {
       for (const c10::IValue& item : arguments[i].toListRef()) written.push_back(item.toTensor());
     }
   }
@@ -45,6 +47,7 @@ std::string define_schema(torch::Library& library, const char* schema,
   const auto set = [&](c10::DispatchKey key, torch::CppFunction function) {
     library.impl(name.c_str(), torch::dispatch(key, std::move(function)));
   };
+  guard_storage(library, name);
   if (parsed.is_mutable()) {  // state is not differentiated
     set(c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough());
     set(c10::DispatchKey::ADInplaceOrView,

@@ -89,7 +89,14 @@ def check_placed_alike(op: OpOverload, arguments: Mapping[str, Any]) -> DTensor:
         except ValueError as error:
             raise refusal(f"{name} {error}") from None
 
-    for name in written if not is_fake(local_of(lead)) else ():
+    if is_fake(local_of(lead)):
+        return lead
+    for name, tensor in tensors.items():
+        try:  # a collective would read it before any op does
+            LOCAL.check_storage([], [] if tensor.is_meta else [local_of(tensor)])
+        except RuntimeError as error:
+            raise refusal(f"{name} {error}") from None
+    for name in written:
         if LOCAL.overlaps_itself(local_of(tensors[name])):
             raise refusal(f"{name} overlaps itself in memory; pass a clone")
         for other_name, other in tensors.items():

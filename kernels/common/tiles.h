@@ -45,14 +45,33 @@ struct Job {
   }
 };
 
-// A pass whose lines return 1 for each entry that they skip, to be added to `*skipped`.
+// A line may return an outcome for each entry. Its low bits count skipped entries, and its high
+// bits are alarms, so that one register holds the outcome of a whole tile.
+template <class Pass>
+concept HasOutcome = Pass::kHasOutcome;
+
 template <class Pass>
 concept CountsSkips = requires(Pass pass) { pass.skipped; };
 
-// Calls a line for one column, and returns the number of entries skipped.
+enum Alarm : uint8_t { kRestarted, kSaturated, kAlarms };
+constexpr int kSkipBits = 24;
+
+SHARDOPT_ELEMENTWISE int raised(Alarm alarm) {
+  return 1 << (kSkipBits + alarm);
+}
+
+SHARDOPT_ELEMENTWISE int skips_in(int outcome) {
+  return outcome & ((1 << kSkipBits) - 1);
+}
+
+SHARDOPT_ELEMENTWISE int combined(int total, int outcome) {
+  return (total + skips_in(outcome)) | (outcome - skips_in(outcome));
+}
+
+// Calls a line for one column, and returns its outcome.
 template <class Pass, class Line, class... Entries>
 SHARDOPT_ELEMENTWISE int visit_entry(const Line& line, int64_t col, Entries&... entries) {
-  if constexpr (CountsSkips<Pass>) {
+  if constexpr (HasOutcome<Pass>) {
     return line(col, entries...);
   } else {
     line(col, entries...);
@@ -79,7 +98,7 @@ struct RowWork {
   // registers from them.
   bool is_packed;
 
-  // One thread's share. Returns the number of entries skipped.
+  // One thread's share. Returns its outcome.
   [[nodiscard]] SHARDOPT_ELEMENTWISE int run(Team team) const {
     return [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
       return is_packed ? in_packs(team, std::get<kIndex>(starts)...)
@@ -88,28 +107,29 @@ struct RowWork {
   }
 
   [[nodiscard]] SHARDOPT_ELEMENTWISE int singly(Team team, auto*... rows) const {
-    int skipped = 0;
+    int outcome = 0;
     SHARDOPT_ROLLED
     for (int i = team.member; i < size; i += team.size) {
-      skipped += visit_entry<Pass>(line, first_col + i, rows[i]...);
+      outcome = combined(outcome, visit_entry<Pass>(line, first_col + i, rows[i]...));
     }
-    return skipped;
+    return outcome;
   }
 
   [[nodiscard]] SHARDOPT_ELEMENTWISE int in_packs(Team team, auto*... rows) const {
-    int skipped = 0;
+    int outcome = 0;
     SHARDOPT_ROLLED
     for (int i = team.member * kLanes; i < size; i += team.size * kLanes) {
       [&](auto... cursors) {
         SHARDOPT_UNROLLED
         for (int lane = 0; lane < kLanes; ++lane) {
-          skipped += visit_entry<Pass>(line, first_col + i + lane, cursors.enter(lane)...);
+          outcome = combined(outcome,
+                             visit_entry<Pass>(line, first_col + i + lane, cursors.enter(lane)...));
           (cursors.leave(lane), ...);
-          settle(skipped);
+          settle(outcome);
         }
       }(PackCursor<Operands>{rows + i}...);
     }
-    return skipped;
+    return outcome;
   }
 };
 

@@ -19,24 +19,32 @@ constexpr TileLimits kTileLimits{int64_t{1} << 16, int64_t{1} << 16};
 template <class Pass, class... Operands>
 SHARDOPT_CLONED int sweep(const Pass& pass, const Tile tile, const Operands... operands) {
   int skipped = 0;
+  int alarms = 0;
   for (int64_t row = tile.rows.begin; row < tile.rows.end; ++row) {
     const auto line = pass.line(row);
-#pragma omp simd reduction(+ : skipped)
+#pragma omp simd reduction(+ : skipped) reduction(| : alarms)
     for (int64_t col = tile.cols.begin; col < tile.cols.end; ++col) {
-      skipped += visit_entry<Pass>(line, col, operands[row][col]...);
+      const int outcome = visit_entry<Pass>(line, col, operands[row][col]...);
+      skipped += skips_in(outcome);
+      alarms |= outcome;
     }
   }
-  return skipped;
+  return skipped + (alarms - skips_in(alarms));
 }
 
 template <class Pass>
 void run_tile(const Job<Pass>& job, int64_t index) {
   const Tile tile = job.tile(index, kTileLimits);
-  [[maybe_unused]] const int skipped =
+  [[maybe_unused]] const int outcome =
       std::apply([&](const auto&... operands) { return sweep(job.pass, tile, operands...); },
                  job.pass.operands());
   if constexpr (CountsSkips<Pass>) {
-    if (skipped > 0) std::atomic_ref(*job.pass.skipped) += skipped;
+    if (skips_in(outcome) > 0) std::atomic_ref(*job.pass.skipped) += skips_in(outcome);
+  }
+  if constexpr (HasOutcome<Pass>) {
+    for (const Alarm alarm : {kRestarted, kSaturated}) {
+      if ((outcome & raised(alarm)) != 0) std::atomic_ref(job.pass.descent.alarms[alarm]) = true;
+    }
   }
 }
 

@@ -29,10 +29,15 @@ __global__ void __launch_bounds__(kBlockThreads)
   const int team = team_size(tile);
   if (thread / team >= tile.rows.size()) return;
   const auto& work = reinterpret_cast<const Work&>(rows[thread / team]);
-  [[maybe_unused]] const int skipped = work.run({team, thread % team});
+  [[maybe_unused]] const int outcome = work.run({team, thread % team});
   if constexpr (CountsSkips<Pass>) {
     using Counter = unsigned long long;
+    const int skipped = skips_in(outcome);
     if (skipped > 0) atomicAdd(reinterpret_cast<Counter*>(pass.skipped), skipped);
+  }
+  if constexpr (HasOutcome<Pass>) {
+    if ((outcome & raised(kRestarted)) != 0) pass.descent.alarms[kRestarted] = true;
+    if ((outcome & raised(kSaturated)) != 0) pass.descent.alarms[kSaturated] = true;
   }
 }
 

@@ -18,6 +18,15 @@ namespace shardopt::ops::steps {
 namespace {
 
 constexpr double kMaxUpdateRms = 1.1;
+// Momentum that has decayed to this, with no gradient to feed it, is no longer worth fitting.
+constexpr double kFaded = 0x1p-40;
+// The factors start at any scale, and the default schedule gives them this long to find theirs.
+constexpr int64_t kWarmUpSteps = 500;
+// Before it is clipped, an update's RMS is near 1. Outside these it takes tens of refreshes to get
+// back. Factors that start again aim a little high, which the clipping makes harmless.
+constexpr double kLeastFitRms = 1.0 / 256;
+constexpr double kMostFitRms = 16;
+constexpr double kRestartRms = 4;
 
 // Gives the factors one scale. Their product stays, but none can drift out of range.
 void balance(at::TensorList factors) {
@@ -58,8 +67,10 @@ std::vector<at::Tensor> fitted(const Stack& stack, const at::Tensor& target, dou
     factors.push_back(empty_state(old).copy_(old));
   kron_update_number_(factors, damped, probe, lr);
   balance(factors);
-  // Fitted to zeros, the factors would grow without end.
-  if (const at::Tensor idle = typical.eq(0); idle.any().item<bool>()) {
+  // Fitted to zeros, or to what is left of an idle matrix's momentum, they would grow without end.
+  if (const at::Tensor faded = typical.lt(kFaded); faded.any().item<bool>()) {
+    const at::Tensor unfed = SquaredNorms(stack.grads, stack.members()).totals().eq(0);
+    const at::Tensor idle = per_member(unfed, faded).logical_and(faded).logical_or_(typical.eq(0));
     for (size_t i = 0; i < factors.size(); ++i) {
       factors[i] = at::where(per_member(idle, factors[i]), stack.each_dim("factor")[i], factors[i]);
     }
@@ -78,6 +89,47 @@ at::Tensor preconditioned(const at::Tensor& x, at::TensorList state) {
   return out;
 }
 
+// Makes one member's preconditioner `gain` · I.
+void restart(at::TensorList factors, int64_t member, double gain) {
+  const double root = std::pow(gain, 0.5 / static_cast<double>(factors.size()));
+  for (const at::Tensor& factor : factors) {
+    const at::Tensor own = factor[member].zero_();
+    (own.dim() == 2 ? diagonal_of(own) : own).fill_(root);
+  }
+}
+
+// A refresh moves a factor by a tenth at most, and late in a run refreshes are rare. So where the
+// gradients have changed a great deal, as when an idle matrix or its idle rows wake up,
+// the factors start again at the scale that suits them now. Returns whether any did.
+bool restart_misfits(const Stack& stack, const SquaredNorms& direction_norms, double beta) {
+  const at::Tensor& exp_avg = stack.state("exp_avg");
+  const at::Tensor sizes = at::stack({SquaredNorms(stack.grads, stack.members()).totals(),
+                                      SquaredNorms(exp_avg).totals(), direction_norms.totals()})
+                               .cpu()
+                               .div_(stack.entries())
+                               .sqrt_();
+  const auto rms = sizes.accessor<double, 2>();
+  const double most_gain = exp_avg.scalar_type() == at::kDouble ? 0x1p900 : 0x1p100;
+  bool any = false;
+  for (int64_t member = 0; member < stack.members(); ++member) {
+    const double grad = rms[0][member];
+    const double momentum = rms[1][member];
+    const double update = rms[2][member];
+    if (grad == 0 || momentum == 0 || !std::isfinite(update)) continue;
+    // What the momentum and the update will come to, if such gradients go on.
+    const double next_momentum = grad * std::sqrt((1 - beta) / (1 + beta));
+    const double next_update = update / momentum * next_momentum;
+    // One spike is no reason, and then the momentum holds little but this gradient.
+    const bool lasts = momentum > 1.01 * (1 - beta) * grad * std::sqrt(1 + (beta * beta / 2));
+    const bool too_large = lasts && std::min(update, next_update) > kMostFitRms;
+    const bool too_small = std::max(update, next_update) < kLeastFitRms;
+    if (!too_large && !too_small) continue;
+    restart(stack.each_dim("factor"), member, std::min(kRestartRms / next_momentum, most_gain));
+    any = true;
+  }
+  return any;
+}
+
 // Each factor is triangular or diagonal.
 StackStep kron(const Options& options) {
   return [bias = kernels::Bias{options["b1"]}, lr = options["precond_lr"],
@@ -90,9 +142,15 @@ StackStep kron(const Options& options) {
                             : fitted(stack, stack.gradient(exp_avg.scalar_type()), 1, lr);
       });
     }
-    const at::Tensor direction = preconditioned(exp_avg, stack.each_dim("factor"));
+    at::Tensor direction = preconditioned(exp_avg, stack.each_dim("factor"));
+    SquaredNorms norms(direction);
+    const bool is_warm = stack.refresh_due() && stack.step > kWarmUpSteps;
+    if (is_warm && restart_misfits(stack, norms, bias.beta)) {
+      direction = preconditioned(exp_avg, stack.each_dim("factor"));
+      norms = SquaredNorms(direction);
+    }
     stack.emit(direction, {.gain = kMaxUpdateRms * std::sqrt(stack.entries()),
-                           .own = SquaredNorms(direction).view(),
+                           .own = norms.view(),
                            .first = bias,
                            .clip = true});
   };

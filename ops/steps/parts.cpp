@@ -40,29 +40,36 @@ kernels::Factors<T> factor_of(const Part* scale) {
 template <class W, size_t kOperands>
 kernels::Descent<W> descent_of(const Descents::One& descent, const at::Tensor& weight,
                                const Segment<kOperands>& segment) {
-  return {segment.of(0, Part{weight}.data<W>()), descent.scalars, descent.seed,
-          descent.first_place + segment.offsets[1], segment.strides[1]};
+  return {segment.of(0, Part{weight}.data<W>()),    descent.scalars,    descent.seed,
+          descent.first_place + segment.offsets[1], segment.strides[1], descent.alarms};
 }
 
 }  // namespace
 
 Descents::Descents(at::TensorList weights, double lr, const std::optional<at::Tensor>& device_lr,
                    double decay, at::IntArrayRef steps, at::IntArrayRef places,
-                   const std::optional<at::Tensor>& elapsed)
+                   const std::optional<at::Tensor>& elapsed, bool cautious,
+                   const at::Tensor& alarms, at::IntArrayRef alarm_rows)
     : weights_(weights),
       device_lr_(device_lr ? device_lr->to(at::kDouble) : at::Tensor()),
-      scalars_{lr, device_lr ? device_lr_.const_data_ptr<double>() : nullptr, decay, 0,
-               elapsed ? elapsed->const_data_ptr<int64_t>() : nullptr},
-      steps_(steps) {
+      scalars_{lr, device_lr ? device_lr_.const_data_ptr<double>() : nullptr, decay,
+               0,  elapsed ? elapsed->const_data_ptr<int64_t>() : nullptr,    cautious},
+      steps_(steps),
+      alarms_(alarms),
+      alarm_rows_(alarm_rows) {
   for (const at::Tensor& weight : weights) {
-    const size_t count = weight.scalar_type() == at::kBFloat16 ? 2 + weight.dim() : 0;
+    const bool is_rounded = std::ranges::count(kSixteenBits, weight.scalar_type()) > 0;
+    const size_t count = is_rounded ? 2 + weight.dim() : 0;
     places_.push_back(places.slice(0, count));
     places = places.slice(count);
   }
 }
 
 Descents::One Descents::operator[](size_t index) const {
-  One one{weights_.at(index), scalars_, 0, 0, {}};
+  const int64_t row = alarm_rows_.at(index);
+  TORCH_CHECK(0 <= row && (row + 1) * kernels::kAlarms <= alarms_.numel(),
+              "shardopt: a step's lists do not match its alarms");
+  One one{weights_.at(index), scalars_, 0, 0, {}, rows_of<bool>(alarms_, kernels::kAlarms)[row]};
   one.scalars.host_step = steps_.at(index);
   if (const at::IntArrayRef place = places_[index]; !place.empty()) {
     one.seed = place[0];
@@ -105,7 +112,7 @@ void PartJobs::copy(const Part& to, const Part& from, const Part* scale) {
 
 void PartJobs::descend(const Descents::One& descent, const Part& update, const Part* scale) {
   check_fit(update, descent.weight);
-  const at::Tensor weight = usable(descent.weight, at::kBFloat16, /*written=*/true);
+  const at::Tensor weight = usable(descent.weight, kSixteenBits, /*written=*/true);
   const at::Tensor source = usable(update.tensor, kSixteenBits, /*written=*/false);
   const Part in{source, update.member};
   const auto add = [&]<class W, class U>(W, U) {
@@ -116,7 +123,7 @@ void PartJobs::descend(const Descents::One& descent, const Part& update, const P
       jobs_.emplace_back(Job{pass, s.rows, s.cols});
     });
   };
-  with_type<float, double, Bf16>(weight, [&]<class W>(W number) {
+  with_type<float, double, Bf16, Fp16>(weight, [&]<class W>(W number) {
     with_stored_type<Wide<W>, Bf16, Fp16>(source, [&](auto given) { add(number, given); });
   });
 }
@@ -126,7 +133,7 @@ void PartJobs::adamw(const Descents::One& descent, const at::Tensor& grad,
                      const at::Tensor& skipped, const kernels::AdamOptions& options) {
   for (const at::Tensor* other : {&grad, &exp_avg, &exp_avg_sq})
     check_fit({*other}, descent.weight);
-  const at::Tensor weight = usable(descent.weight, at::kBFloat16, /*written=*/true);
+  const at::Tensor weight = usable(descent.weight, kSixteenBits, /*written=*/true);
   const at::Tensor source = usable(grad, weight.scalar_type(), /*written=*/false);
   const auto add = [&]<class W, class G>(W, G) {
     using T = Wide<W>;
@@ -142,7 +149,7 @@ void PartJobs::adamw(const Descents::One& descent, const at::Tensor& grad,
       jobs_.emplace_back(Job{pass, s.rows, s.cols});
     });
   };
-  with_type<float, double, Bf16>(weight, [&]<class W>(W) {
+  with_type<float, double, Bf16, Fp16>(weight, [&]<class W>(W) {
     source.dtype() == weight.dtype() ? add(W{}, W{}) : add(W{}, Wide<W>{});
   });
 }

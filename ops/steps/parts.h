@@ -27,13 +27,15 @@ struct Part {
   }
 };
 
-// How a list of weights moves: see kernels::StepScalars. `places` has, for each bf16 weight in
+// How a list of weights moves: see kernels::StepScalars. `places` has, for each 16-bit weight in
 // turn, its seed, the place of its first entry in the whole parameter, and the whole's strides.
+// Each weight has a row of `alarms`, with a flag for each kernels::Alarm.
 class Descents {
  public:
   Descents(at::TensorList weights, double lr, const std::optional<at::Tensor>& device_lr,
            double decay, at::IntArrayRef steps, at::IntArrayRef places,
-           const std::optional<at::Tensor>& elapsed);
+           const std::optional<at::Tensor>& elapsed, bool cautious, const at::Tensor& alarms,
+           at::IntArrayRef alarm_rows);
 
   struct One {
     const at::Tensor& weight;
@@ -41,6 +43,7 @@ class Descents {
     uint64_t seed;
     int64_t first_place;
     at::IntArrayRef place_strides;
+    bool* alarms;
   };
   One operator[](size_t index) const;
 
@@ -50,6 +53,8 @@ class Descents {
   kernels::StepScalars scalars_;
   at::IntArrayRef steps_;
   std::vector<at::IntArrayRef> places_;
+  at::Tensor alarms_;
+  at::IntArrayRef alarm_rows_;
 };
 
 // Nothing happens until `run`. The parts that are written must not overlap.

@@ -11,6 +11,21 @@
 namespace shardopt::ops::steps {
 namespace {
 
+// Roots that were taken of faded factors, as an idle matrix's are, would multiply its next
+// gradients by up to 1 / √matrix_eps. Without grafting, that is bounded once the factors have had
+// time to fill.
+constexpr double kMaxUpdateRms = 1;
+constexpr int64_t kStepsToFill = 100;
+
+void emit_ungrafted(const Stack& stack, const at::Tensor& direction, double beta1, int64_t start) {
+  const bool is_preconditioned = !direction.is_same(stack.state("exp_avg"));
+  stack.emit(direction, {.gain = kMaxUpdateRms * std::sqrt(stack.entries()),
+                         .own = SquaredNorms(direction).view(),
+                         .first = {beta1},
+                         .clip = true,
+                         .clip_after = is_preconditioned ? start + kStepsToFill : Stack::kSteady});
+}
+
 void refresh(const Stack& stack, double beta, double eps) {
   const kernels::PrecisionScope exact(kernels::Precision::kFp32);
   const at::TensorList factors = stack.each_dim("factor");
@@ -43,7 +58,7 @@ StackStep shampoo(const Options& options) {
     };
     if (stack.state("exp_avg_sq").numel() == 0) {
       stack.momentum(adam.beta1, 1, exp_avg);
-      return stack.emit(preconditioned(), {.first = {adam.beta1}});
+      return emit_ungrafted(stack, preconditioned(), adam.beta1, start);
     }
     const auto grafted = [&] {
       at::Tensor direction = empty_state(grad);

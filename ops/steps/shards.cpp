@@ -31,16 +31,20 @@ void copy_parts_(at::TensorList targets, at::TensorList sources) {
 
 void descend_(at::TensorList weights, at::TensorList updates, double lr,
               const MaybeTensor& device_lr, double decay, at::IntArrayRef steps,
-              at::IntArrayRef places, const MaybeTensor& elapsed) {
-  const Descents descents(weights, lr, device_lr, decay, steps, places, elapsed);
+              at::IntArrayRef places, const MaybeTensor& elapsed, bool cautious,
+              const at::Tensor& alarms, at::IntArrayRef alarm_rows) {
+  const Descents descents(weights, lr, device_lr, decay, steps, places, elapsed, cautious, alarms,
+                          alarm_rows);
   run_parts(weights, [&](PartJobs& jobs, size_t i) { jobs.descend(descents[i], {updates.at(i)}); });
 }
 
 // `states` has for each weight its two moments, and the count of its skipped entries.
 void adamw_(at::TensorList weights, at::TensorList grads, at::TensorList states, double beta1,
             double beta2, double eps, double lr, const MaybeTensor& device_lr, double decay,
-            at::IntArrayRef steps, at::IntArrayRef places, const MaybeTensor& elapsed) {
-  const Descents descents(weights, lr, device_lr, decay, steps, places, elapsed);
+            at::IntArrayRef steps, at::IntArrayRef places, const MaybeTensor& elapsed,
+            bool cautious, const at::Tensor& alarms, at::IntArrayRef alarm_rows) {
+  const Descents descents(weights, lr, device_lr, decay, steps, places, elapsed, cautious, alarms,
+                          alarm_rows);
   run_parts(weights, [&](PartJobs& jobs, size_t i) {
     const at::TensorList own = states.slice(3 * i, 3);
     jobs.adamw(descents[i], grads.at(i), own[0], own[1], own[2], {beta1, beta2, eps, true});
@@ -51,14 +55,16 @@ void adamw_(at::TensorList weights, at::TensorList grads, at::TensorList states,
 
 TORCH_LIBRARY_FRAGMENT(shardopt_local, library) {
   define_step<copy_parts_>(library, "copy_parts_(Tensor(a!)[] targets, Tensor[] sources) -> ()");
-  define_step<descend_>(library,
-                        "descend_(Tensor(a!)[] weights, Tensor[] updates, float lr, "
-                        "Tensor? device_lr, float decay, int[] steps, int[] places, "
-                        "Tensor? elapsed) -> ()");
+  define_step<descend_>(
+      library,
+      "descend_(Tensor(a!)[] weights, Tensor[] updates, float lr, "
+      "Tensor? device_lr, float decay, int[] steps, int[] places, "
+      "Tensor? elapsed, bool cautious, Tensor(c!) alarms, int[] alarm_rows) -> ()");
   define_step<adamw_>(library,
                       "adamw_(Tensor(a!)[] weights, Tensor[] grads, Tensor(b!)[] states, "
                       "float beta1, float beta2, float eps, float lr, Tensor? device_lr, "
-                      "float decay, int[] steps, int[] places, Tensor? elapsed) -> ()");
+                      "float decay, int[] steps, int[] places, Tensor? elapsed, bool cautious, "
+                      "Tensor(c!) alarms, int[] alarm_rows) -> ()");
 }
 
 }  // namespace shardopt::ops::steps

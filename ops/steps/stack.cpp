@@ -129,11 +129,12 @@ void Stack::momentum(double beta, double mix, const at::Tensor& out) const {
   kernels::backend_for(out).run_jobs({jobs.data(), jobs.size()});
 }
 
-at::Tensor Stack::evaluate(const Scale& scale) const {
+at::Tensor Stack::evaluate(const Scale& scale, const kernels::Screen& screen) const {
   at::Tensor values = scratch(steps.sizes(), first().options());
   with_state_type(values, [&]<class T>(T) {
     const kernels::ScalePass<T> pass{scale, std::numeric_limits<T>::max(),
-                                     steps.const_data_ptr<int64_t>(), values.mutable_data_ptr<T>()};
+                                     steps.const_data_ptr<int64_t>(), values.mutable_data_ptr<T>(),
+                                     screen};
     kernels::run_pass(values, pass, 1, members());
   });
   return values;

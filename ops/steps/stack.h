@@ -56,6 +56,8 @@ struct Stack {
   at::IntArrayRef seeds;    // if a refresh is due, one for each member
   bool batched;             // for a device that is slow at LAPACK and should not be waited for
   // Takes the update, a direction and its scale. Without a call the weights stay as they are.
+  // So do they, and it counts as a skip, if the update is not finite. The scale's `own`, if it has
+  // them, must be the direction's norms.
   c10::function_ref<void(const at::Tensor&, const Scale&)> emit;
   c10::function_ref<at::Tensor()> failed_refreshes;
 
@@ -77,7 +79,7 @@ struct Stack {
   // Moves the first state tensor as the momentum. `out` ← lerp(grad, momentum, mix).
   void momentum(double beta, double mix, const at::Tensor& out) const;
   // A vector of each member's scale.
-  [[nodiscard]] at::Tensor evaluate(const Scale& scale) const;
+  [[nodiscard]] at::Tensor evaluate(const Scale& scale, const kernels::Screen& screen = {}) const;
   // out ← x, with each member scaled. `out` may be `x`.
   void rescale(const at::Tensor& x, const Scale& scale, const at::Tensor& out) const;
 

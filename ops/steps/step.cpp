@@ -48,6 +48,10 @@ void for_each_run(Range range, const Key& key, const Run& run) {
   }
 }
 
+kernels::Rows<int64_t> rows_from(const at::Tensor& table, int64_t columns, int64_t first) {
+  return {rows_of<int64_t>(table, columns)[first], columns};
+}
+
 // A stack's tensors. `members` numbers its matrices among all those of the call.
 struct Members {
   Range members;
@@ -78,6 +82,7 @@ struct Call {
   std::vector<at::Tensor> grads;  // undefined where there is none
   at::TensorList outs;
   const at::Tensor& counts;
+  const at::Tensor& faults;
   at::IntArrayRef refreshes;
   std::optional<Descents> descents;
 
@@ -105,11 +110,9 @@ struct Call {
     at::Tensor steps = scratch(at::IntArrayRef{members.size()}, counts.options());
     const SquaredNorms norms(own, members.size());
     with_state_type(stack.tensors[0], [&]<class T>(T) {
-      const kernels::CountPass pass{
-          norms.view(),
-          std::numeric_limits<T>::max(),
-          {rows_of<int64_t>(counts, kernels::kCounts)[members.begin], kernels::kCounts},
-          steps.mutable_data_ptr<int64_t>()};
+      const kernels::CountPass pass{norms.view(), std::numeric_limits<T>::max(),
+                                    rows_from(counts, kernels::kCounts, members.begin),
+                                    steps.mutable_data_ptr<int64_t>()};
       kernels::run_pass(steps, pass, 1, members.size());
     });
     return steps;
@@ -148,7 +151,12 @@ struct Call {
     bool emitted = false;
     const Stack* self = nullptr;
     const auto emit = [&](const at::Tensor& direction, const Scale& scale) {
-      deliver(members, direction, self->evaluate(scale));
+      std::optional<SquaredNorms> norms;
+      const kernels::Screen screen{
+          scale.own.partials != nullptr ? scale.own : norms.emplace(direction).view(),
+          rows_from(counts, kernels::kCounts, members.begin),
+          rows_from(faults, kernels::kFaults, members.begin)};
+      deliver(members, direction, self->evaluate(scale, screen));
       emitted = true;
     };
     const auto failed_refreshes = [&] {
@@ -166,7 +174,7 @@ struct Call {
         failed_refreshes};
     self = &stack;
     if (step_number != 0) step(stack);
-    if (!emitted) emit(own.tensors[0], {.gain = std::numeric_limits<double>::quiet_NaN()});
+    if (!emitted) deliver(members, own.tensors[0], stack.evaluate({.gain = NAN}));
   }
 
   void deliver(Range members, const at::Tensor& direction, const at::Tensor& scales) const {
@@ -185,18 +193,20 @@ struct Call {
 
 // `states` has each stack's state in turn, in the order of the algorithm's signature. If they are
 // `bare`, each stack is one matrix, with no leading dimension. The other lists have an entry for
-// each matrix: its gradient or None; where its update goes; its row of `counts`; and, unless
-// `refreshes` is empty, the seed of its refresh or −1. With an `lr` the `outs` are weights, and
-// descend.
+// each matrix: its gradient or None; where its update goes; its rows of `counts` and `faults`; and,
+// unless `refreshes` is empty, the seed of its refresh or −1. With an `lr` the `outs` are weights,
+// and descend.
 //
 // A `batched` call never waits for the device, unless a refresh is due or it is `starting`: some
 // matrix has not yet reached the step from which the algorithm is steady.
 void step_matrices_(const std::string& name, const Options::Values& options,
                     const std::string& precision, bool batched, bool starting,
                     const c10::List<MaybeTensor>& grads, at::TensorList outs, at::TensorList states,
-                    const at::Tensor& counts, at::IntArrayRef refreshes, std::optional<double> lr,
-                    const MaybeTensor& device_lr, double decay, at::IntArrayRef steps,
-                    at::IntArrayRef places, const MaybeTensor& elapsed, bool bare) {
+                    const at::Tensor& counts, const at::Tensor& faults, at::IntArrayRef refreshes,
+                    std::optional<double> lr, const MaybeTensor& device_lr, double decay,
+                    at::IntArrayRef steps, at::IntArrayRef places, const MaybeTensor& elapsed,
+                    bool cautious, const MaybeTensor& alarms, at::IntArrayRef alarm_rows,
+                    bool bare) {
   const Algorithm& algorithm = algorithm_named(name);
   Call call{algorithm,
             algorithm.configure(Options(options)),
@@ -207,10 +217,13 @@ void step_matrices_(const std::string& name, const Options::Values& options,
             {},
             outs,
             counts,
+            faults,
             refreshes,
             {}};
   for (const MaybeTensor& grad : grads.vec()) call.grads.push_back(grad.value_or(at::Tensor()));
-  if (lr) call.descents.emplace(outs, *lr, device_lr, decay, steps, places, elapsed);
+  if (lr)
+    call.descents.emplace(outs, *lr, device_lr, decay, steps, places, elapsed, cautious,
+                          alarms.value_or(at::Tensor()), alarm_rows);
 
   std::vector<Members> small;
   std::vector<Members> large;
@@ -228,6 +241,7 @@ void step_matrices_(const std::string& name, const Options::Values& options,
   const auto one_each = [&](size_t size) { return std::cmp_equal(size, total); };
   TORCH_CHECK(one_each(grads.size()) && one_each(outs.size()) && counts.is_contiguous() &&
                   counts.numel() == total * kernels::kCounts &&
+                  faults.numel() == total * kernels::kFaults &&
                   (refreshes.empty() || one_each(refreshes.size())),
               "shardopt: a step's lists do not match its state");
 
@@ -249,8 +263,10 @@ TORCH_LIBRARY_FRAGMENT(shardopt_local, library) {
       library,
       "step_matrices_(str algorithm, Dict(str, float[]) options, str precision, bool batched, "
       "bool starting, Tensor?[] grads, Tensor(a!)[] outs, Tensor(b!)[] states, Tensor(c!) counts, "
-      "int[] refreshes, float? lr=None, Tensor? device_lr=None, float decay=0, int[] steps=[], "
-      "int[] places=[], Tensor? elapsed=None, bool bare=False) -> ()");
+      "Tensor(d!) faults, int[] refreshes, float? lr=None, Tensor? device_lr=None, float decay=0, "
+      "int[] steps=[], "
+      "int[] places=[], Tensor? elapsed=None, bool cautious=False, Tensor(e!)? alarms=None, int[] "
+      "alarm_rows=[], bool bare=False) -> ()");
   library.def("algorithm_signature(str algorithm) -> (str[] state, str[] by_dim, str[] options)",
               algorithm_signature);
 }

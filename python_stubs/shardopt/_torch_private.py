@@ -63,6 +63,12 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def inner_tensors_of(tensor: Tensor) -> list[Tensor] | None:
+    """Those that a wrapper subclass says it is made of."""
+    flatten = getattr(tensor, "__tensor_flatten__", None)
+    return None if flatten is None else [getattr(tensor, name) for name in flatten()[0]]
+
+
 def version_of(tensor: Tensor) -> int:
     """It rises with each change in place."""
     return tensor._version

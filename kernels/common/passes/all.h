@@ -34,8 +34,10 @@ using AnyJob = JobOf<
     DescentPass<double, double>,
     DescentPass<float, float>, DescentPass<float, Bf16>, DescentPass<float, Fp16>,
     DescentPass<Bf16, float>, DescentPass<Bf16, Bf16>, DescentPass<Bf16, Fp16>,
+    DescentPass<Fp16, float>, DescentPass<Fp16, Bf16>, DescentPass<Fp16, Fp16>,
     AdamWPass<double, double>,
-    AdamWPass<float, float>, AdamWPass<Bf16, float>, AdamWPass<Bf16, Bf16>>;
+    AdamWPass<float, float>, AdamWPass<Bf16, float>, AdamWPass<Bf16, Bf16>,
+    AdamWPass<Fp16, float>, AdamWPass<Fp16, Fp16>>;
 // clang-format on
 
 // Backend::squared_norms sums this many entries at a time, whatever the device or thread count.

@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "kernels/common/passes/moments.h"
+#include "kernels/common/tiles.h"
 
 namespace shardopt::kernels {
 
@@ -31,38 +32,75 @@ SHARDOPT_ELEMENTWISE void store_weight(Bf16& weight, float value, uint64_t rando
   weight.x = (bits + static_cast<uint32_t>(random >> 48U)) >> 16U;
 }
 
-// The numbers of a step that a CUDA graph must not hold fixed. Each pointer may be null.
+// The same. Below 2⁻¹⁴ fp16's spacing stays as it is there, so cutting off bits would not do.
+SHARDOPT_ELEMENTWISE void store_weight(Fp16& weight, float value, uint64_t random) {
+  constexpr int32_t kLeastExponent = 127 - 14;
+  constexpr int32_t kOverflow = (127 + 16) << 23;  // 2¹⁶, which comes out as infinity
+  int32_t bits = 0;
+  memcpy(&bits, &value, sizeof bits);
+  const int32_t size = (bits & INT32_MAX) < kOverflow ? bits & INT32_MAX : kOverflow;
+  const int32_t exponent = (size >> 23) > kLeastExponent ? size >> 23 : kLeastExponent;
+  const int32_t inverse_spacing = ((2 * 127) + 10 - exponent) << 23;
+  float magnitude = 0;
+  float density = 0;
+  memcpy(&magnitude, &size, sizeof size);
+  memcpy(&density, &inverse_spacing, sizeof density);
+  const float spacings = magnitude * density;
+  const auto below = static_cast<int32_t>(spacings);
+  const float chance = static_cast<float>(static_cast<int32_t>(random >> 40U)) * 0x1p-24F;
+  const int32_t up = chance < spacings - static_cast<float>(below) ? 1 : 0;
+  const int32_t rounded = ((exponent - kLeastExponent) << 10) + below + up;
+  weight.x = std::isnan(value) ? 0x7e00 : rounded | ((bits >> 16) & 0x8000);
+}
+
+// The numbers of a step. The pointers, which may be null, are to those that a CUDA graph must not
+// hold fixed.
 struct StepScalars {
   double lr;
   const double* device_lr;  // stands for `lr`
   double decay;
   int64_t host_step;
   const int64_t* elapsed;  // is added to `host_step`
+  // Decay only where the weight and the update have one sign (Chen et al. 2025).
+  bool cautious = false;
 
   [[nodiscard]] SHARDOPT_ELEMENTWISE int64_t step() const {
     return host_step + (elapsed == nullptr ? 0 : *elapsed);
   }
 };
 
-// weight ← (1 − lr · decay) · weight − lr · update. The rounding of a bf16 weight depends on the
+// weight ← (1 − lr · decay) · weight − lr · update. The rounding of a 16-bit weight depends on the
 // seed, the step and the entry's place in the whole parameter, and so not on the sharding.
 template <class W>
 struct Descent {
   using T = Wide<W>;
+  // An fp16 weight stops at the end of its range, and raises an alarm.
+  static constexpr bool kSaturates = std::is_same_v<W, Fp16>;
+  static constexpr T kLargestFp16 = 65504;
 
   Rows<W> weight;
   StepScalars scalars;
   uint64_t seed;
   int64_t first_place, place_stride;
+  bool* alarms = nullptr;  // one for each `Alarm`
 
   [[nodiscard]] SHARDOPT_ELEMENTWISE auto line(int64_t row) const {
     const double lr = scalars.device_lr == nullptr ? scalars.lr : *scalars.device_lr;
-    return [keep = T(1 - (lr * scalars.decay)), rate = T(lr),
+    const T keep = 1 - (lr * scalars.decay);
+    return [keep, keep_opposed = scalars.cautious ? T{1} : keep, rate = T(lr),
             stream = random_bits(seed, scalars.step()),
             place = first_place + (row * place_stride)](int64_t col, W& entry, T update) {
       const T before = entry;
-      const T after = std::isnan(update) ? before : (keep * before) - (rate * update);
+      const T kept = (std::copysign(before, update) == before ? keep : keep_opposed) * before;
+      T after = std::isnan(update) ? before : kept - (rate * update);
+      int outcome = 0;
+      if constexpr (kSaturates) {
+        const T limit = std::abs(before) > kLargestFp16 ? T{INFINITY} : kLargestFp16;
+        outcome = std::abs(after) > limit ? raised(kSaturated) : 0;
+        after = std::abs(after) > limit ? std::copysign(limit, after) : after;
+      }
       store_weight(entry, after, random_bits(stream, place + col));
+      return outcome;
     };
   }
 };
@@ -71,6 +109,7 @@ struct Descent {
 template <class W, class U>
 struct DescentPass {
   using T = Wide<W>;
+  static constexpr bool kHasOutcome = Descent<W>::kSaturates;
 
   Descent<W> descent;
   Rows<const U> update;
@@ -80,15 +119,17 @@ struct DescentPass {
   [[nodiscard]] SHARDOPT_ELEMENTWISE auto line(int64_t row) const {
     return [descend = descent.line(row), factor = scale.of(row)](int64_t col, W& weight,
                                                                  const U& direction) {
-      descend(col, weight, T(direction) * factor);
+      return descend(col, weight, T(direction) * factor);
     };
   }
 };
 
-// All of AdamW: the moments, the decay, the update and the rounding.
+// All of AdamW: the moments, the decay, the update and the rounding. An update that is not finite
+// is skipped. If the gradient is not to blame the moments are, and they start again from it.
 template <class W, class G>
 struct AdamWPass {
   using T = Wide<W>;
+  static constexpr bool kHasOutcome = true;
 
   Descent<W> descent;
   Rows<const G> grad;
@@ -102,9 +143,14 @@ struct AdamWPass {
   [[nodiscard]] SHARDOPT_ELEMENTWISE auto line(int64_t row) const {
     return [descend = descent.line(row), adam = AdamEntry<T>(options, descent.scalars.step())](
                int64_t col, W& weight, const G& g, T& m, T& v) {
-      const T update = adam(g, m, v);
-      descend(col, weight, update);
-      return static_cast<int>(std::isnan(update));
+      const T square = T(g) * T(g);
+      const T direction = adam(g, m, v);
+      const T update = direction * ((direction * 0) + 1);  // NaN for an infinity too
+      const T lost = std::isnan(update) ? square * 0 : T{1};
+      m = lost == 0 ? 0 : m;
+      v = lost == 0 ? square : v;
+      return descend(col, weight, update) + static_cast<int>(std::isnan(update)) +
+             (lost == 0 ? raised(kRestarted) : 0);
     };
   }
 };

@@ -4,6 +4,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <limits>
 
 #include "kernels/common/passes/rows.h"
 
@@ -115,7 +116,10 @@ struct MomentumPass {
       const T given = stored;
       const T before = momentum;
       const T g = live != 0 ? given : before;
-      const T after = before + (gain * (g - before));
+      const T moved = before + (gain * (g - before));
+      // Among the subnormals it would stop short of zero, and drive an idle matrix for ever.
+      const T least = given == 0 ? live * std::numeric_limits<T>::min() : 0;
+      const T after = std::abs(moved) < least ? 0 : moved;
       momentum = after;
       mixed = Out((old * after) + (fresh * g));
     };
@@ -157,7 +161,8 @@ struct CountPass {
 };
 
 // What a direction is multiplied by: the correction √second / first, times the ratio
-// gain · ‖like‖ / ‖own‖. With `clip` it is the smaller of the two instead.
+// gain · ‖like‖ / ‖own‖. With `clip` it is the smaller of the two instead, or up to the step
+// `clip_after` the correction.
 struct Scale {
   double gain = 1;
   Norms like = {};
@@ -165,29 +170,54 @@ struct Scale {
   Bias first = {};
   Bias second = {};
   bool clip = false;
+  int64_t clip_after = 0;
 
   SHARDOPT_ELEMENTWISE double operator()(int64_t member, int64_t step) const {
     const double correction = std::sqrt(second(step)) / first(step);
     const double length = std::sqrt(own.squared(member));
     const double ratio = gain * std::sqrt(like.squared(member)) / (length == 0 ? 1 : length);
-    if (clip) return ratio > correction ? correction : ratio;
+    if (clip) return ratio > correction || step <= clip_after ? correction : ratio;
     return correction * ratio;
   }
 };
 
-// Each member's scale, at most `limit`, and NaN for one that sits the step out.
+// The columns of a matrix's faults: its updates that were not finite, in all and in a row.
+enum Fault : uint8_t { kDropped, kDroppedInARow, kFaults };
+
+// Where the scale is an update's: the norms of its direction, and where to count it if it is lost.
+struct Screen {
+  Norms direction;
+  Rows<int64_t> counts = {};
+  Rows<int64_t> faults = {};
+
+  [[nodiscard]] SHARDOPT_ELEMENTWISE bool passes(int64_t member, double scale, double limit) const {
+    if (direction.partials == nullptr) return true;
+    const bool is_finite = std::sqrt(direction.squared(member)) * std::abs(scale) <= limit;
+    faults[member][kDroppedInARow] = is_finite ? 0 : faults[member][kDroppedInARow] + 1;
+    if (is_finite) return true;
+    ++faults[member][kDropped];
+    ++counts[member][kSkips];
+    return false;
+  }
+};
+
+// Each member's scale, at most `limit`. It is NaN for one that sits the step out, or that does not
+// pass the screen.
 template <class T>
 struct ScalePass {
   Scale scale;
   double limit;
   const int64_t* steps;
   T* out;
+  Screen screen = {};
 
   [[nodiscard]] static constexpr std::tuple<> operands() { return {}; }
   [[nodiscard]] SHARDOPT_ELEMENTWISE auto line(int64_t /*row*/) const {
     return [this](int64_t member) {
       const double value = steps[member] == 0 ? NAN : scale(member, steps[member]);
-      out[member] = static_cast<T>(value > limit ? limit : value);
+      const double bounded = value > limit ? limit : value;
+      const bool moves = steps[member] != 0 && screen.passes(member, bounded, limit);
+      out[member] = static_cast<T>(moves ? bounded : NAN);
     };
   }
 };

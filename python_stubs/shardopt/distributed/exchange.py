@@ -38,8 +38,6 @@ REFUSED_ON_A_GPU = (
     "the optimizer step was refused on a rank, or its options, such as lr, differ between the ranks"
 )
 
-__all__ = ["Exchange", "Inputs", "Job", "Status", "StepError"]
-
 
 class Status(enum.IntFlag):
     """What an owner tells all the ranks along with its results."""

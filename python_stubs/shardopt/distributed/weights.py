@@ -58,7 +58,7 @@ def is_lent(param: Tensor) -> bool:
 
 def is_rounded(param: Tensor) -> bool:
     """Stochastically, when it is stepped."""
-    return param.dtype == torch.bfloat16
+    return param.dtype in (torch.bfloat16, torch.float16)
 
 
 def form_of(param: Tensor) -> object:

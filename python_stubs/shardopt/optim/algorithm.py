@@ -46,6 +46,8 @@ class Algorithm:
     structural: tuple[str, ...] = ()
     # The option that OneCycleLR and CyclicLR cycle, if `defaults` has it.
     momentum_option = "momentum"
+    # The state tensor, of a matrix's shape, that `load_adamw_state_dict` fills with the momentum.
+    momentum_state: str | None = "momentum_buffer"
     # On a CPU, the most that one tensor of a call to `update` holds, so that it stays in a cache.
     cpu_stack_bytes = 2**20
 
@@ -83,6 +85,10 @@ class Algorithm:
     # The rest is what the fused algorithms replace.
 
     is_fused = False
+    # A matrix starts afresh once this many of its updates in a row were not finite, and if
+    # `restarts_steps`, so does its count of steps.
+    patience = 10
+    restarts_steps = True
     # Structural options that a group may set. They have no default, since `dcp.load` would then ask
     # for a key that earlier checkpoints lack.
     group_only: tuple[str, ...] = ()

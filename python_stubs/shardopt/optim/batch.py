@@ -10,6 +10,7 @@ from shardopt.distributed.weights import is_rounded
 from shardopt.optim.options import Options
 
 STEPS, SKIPS, FAILED_REFRESHES = range(3)  # the columns of `counts`
+DROPPED, DROPPED_IN_A_ROW = range(2)  # the columns of `faults`
 NO_REFRESH = -1
 
 
@@ -28,15 +29,20 @@ class Descent(NamedTuple):
     device_lr: Tensor | None  # stands for `lr`
     weight_decay: float
     steps: list[int]
-    places: list[int]  # for each bf16 weight: a seed, and where it lies in the whole parameter
+    places: list[int]  # for each 16-bit weight: a seed, and where it lies in the whole parameter
     elapsed: Tensor | None  # in a CUDA graph, is added to `steps`
+    cautious: bool
+    alarms: Tensor
+    alarm_rows: list[int]
 
     def of(self, outs: Sequence[Tensor], members: range) -> "Descent":
         """For some of the `outs`."""
         lengths = [2 + out.ndim if is_rounded(out) else 0 for out in outs] if self.places else []
         start, stop = sum(lengths[: members.start]), sum(lengths[: members.stop])
-        steps = self.steps[members.start : members.stop]
-        return self._replace(steps=steps, places=self.places[start:stop])
+        own = slice(members.start, members.stop)
+        return self._replace(
+            steps=self.steps[own], places=self.places[start:stop], alarm_rows=self.alarm_rows[own]
+        )
 
 
 class Batch(NamedTuple):
@@ -45,6 +51,7 @@ class Batch(NamedTuple):
     stacks: Sequence[Stack]
     state: list[Tensor]  # each stack's in turn. A fused step on a CPU gets them as bare matrices.
     counts: Tensor
+    faults: Tensor  # counts the updates that were not finite. It is in no checkpoint.
     grads: list[Tensor | None]
     outs: list[Tensor]  # the weights if there is a `descent`, and otherwise room for the updates
     descent: Descent | None

@@ -26,14 +26,15 @@ COMMON = CommonOptions(lr=1e-3, weight_decay=0.0, betas=(0.9, 0.95), eps=1e-8, s
 FORMER_HOOKS = ("_slots", "_numbers", "_refresh_interval")
 
 
-class ReadingOptions(TypedDict, total=False):
-    """What every constructor takes to tell its weights apart. docs/roles.md describes them."""
+class SharedOptions(TypedDict, total=False):
+    """What every constructor takes. docs/roles.md describes those that tell weights apart."""
 
     roles: nn.Module | None
     rules: Rules | None
     adamw_lr: float | Tensor | None
     split_fused: bool
     per_head: bool
+    cautious_weight_decay: bool
 
 
 def defaults_for(algorithm: Algorithm, given: Options) -> Group:
@@ -91,6 +92,7 @@ class MatrixOptimizer(ShardedOptimizer):
         adamw_lr: float | Tensor | None = None,
         split_fused: bool = False,
         per_head: bool = False,
+        cautious_weight_decay: bool = False,
         **options: Any,
     ) -> None:
         rates = {"lr": lr, "weight_decay": weight_decay}
@@ -99,6 +101,8 @@ class MatrixOptimizer(ShardedOptimizer):
         )
         if adamw_lr is not None:
             defaults["adamw_lr"] = adamw_lr
+        if cautious_weight_decay:
+            defaults["cautious_weight_decay"] = cautious_weight_decay
         self.algorithm, self.update_rule = algorithm.name, algorithm
         engine = MatrixEngine(algorithm)
         engine.admit_group(defaults | {"unscheduled_lr": 1.0})

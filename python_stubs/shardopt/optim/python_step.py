@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from shardopt.distributed import devices
+from shardopt.distributed.agreement import StepError
 from shardopt.distributed.boxes import Shape
-from shardopt.distributed.exchange import StepError
-from shardopt.optim.batch import SKIPS, STEPS, Batch
+from shardopt.optim.batch import DROPPED, DROPPED_IN_A_ROW, SKIPS, STEPS, Batch
 from shardopt.optim.options import Options
 
 OPS = torch.ops.shardopt_local
@@ -99,9 +99,13 @@ class _Members:
     def _screened(self, direction: Tensor, usable: Tensor) -> Tensor:
         """NaN for each matrix that stays as it is. A direction that is not finite is a skip too."""
         moves = usable & direction.flatten(1).sum(1).isfinite()
+        streaks = self.batch.faults[self.span, DROPPED_IN_A_ROW].masked_fill_(moves, 0)
         if not self.batch.batched and moves.all():
             return direction
-        self.batch.counts[self.span, SKIPS].add_(usable & ~moves)
+        lost = usable & ~moves
+        streaks.add_(lost)
+        self.batch.faults[self.span, DROPPED].add_(lost)
+        self.batch.counts[self.span, SKIPS].add_(lost)
         return direction.masked_fill(_per_member(~moves, direction), torch.nan)
 
     def _draw(self, shapes: Mapping[str, Shape], like: Tensor) -> dict[str, Tensor]:

@@ -48,6 +48,7 @@ class FusedAlgorithm(Algorithm):
     typed_options: ClassVar[type]
     is_fused = True
     cpu_stack_bytes = 0  # the step spreads single matrices over the threads
+    patience = 1  # only its state can be to blame
 
     def __init__(self, defaults: Options, precision: str, stagger: bool = False) -> None:
         one_of("auto", "fp32", "tf32", "bf16").check("precision", precision)
@@ -99,6 +100,6 @@ class FusedAlgorithm(Algorithm):
         OPS.step_matrices_(
             *(self.step_name(batch.options), lists, self.precision),
             *(batch.batched, batch.starting, batch.grads, batch.outs),
-            *(batch.state, batch.counts, batch.refresh_seeds, *(batch.descent or ())),
+            *(batch.state, batch.counts, batch.faults, batch.refresh_seeds, *(batch.descent or ())),
             bare=not batch.batched,
         )

@@ -9,7 +9,7 @@ from typing_extensions import Unpack
 from shardopt.distributed.boxes import Shape
 from shardopt.optim.algorithm import Cost, Cutting
 from shardopt.optim.algorithms.fused import FusedAlgorithm, check_sides
-from shardopt.optim.matrix_optimizer import MatrixOptimizer, ReadingOptions
+from shardopt.optim.matrix_optimizer import MatrixOptimizer, SharedOptions
 from shardopt.optim.options import (
     DECAY,
     POSITIVE,
@@ -64,6 +64,7 @@ def _triangular_dims(shape: Shape, options: KronOptions) -> set[int]:
 class KronAlgorithm(FusedAlgorithm):
     name, typed_options, momentum_option = "kron", KronOptions, "b1"
     group_only = ("precondition_1d",)
+    restarts_steps = False  # past its warm-up, new factors get their scale in one refresh
 
     def cutting(self, options: Any) -> Cutting:
         block_size = options["max_size_triangular"] if options["blocking"] else None
@@ -132,7 +133,7 @@ class Kron(MatrixOptimizer):
         stagger: bool = False,
         model: nn.Module | None = None,
         group: ProcessGroup | None = None,
-        **reading: Unpack[ReadingOptions],
+        **shared: Unpack[SharedOptions],
     ) -> None:
         options = KronOptions(
             lr=lr,
@@ -151,4 +152,4 @@ class Kron(MatrixOptimizer):
             seed=seed,
         )
         algorithm = KronAlgorithm(options, precision, stagger)
-        super().__init__(params, algorithm, model=model, group=group, **reading)
+        super().__init__(params, algorithm, model=model, group=group, **shared)

@@ -10,7 +10,7 @@ from shardopt._coefficients import MUON, Coefficients, Table, table_and_steps
 from shardopt.distributed.boxes import Shape
 from shardopt.optim.algorithm import Cost, Cutting
 from shardopt.optim.algorithms.fused import FusedAlgorithm, departures
-from shardopt.optim.matrix_optimizer import MatrixOptimizer, ReadingOptions
+from shardopt.optim.matrix_optimizer import MatrixOptimizer, SharedOptions
 from shardopt.optim.options import DECAY, CommonOptions, Group, Options, count, one_of, optional
 from shardopt.optim.parameters.groups import Params
 
@@ -111,7 +111,7 @@ class Muon(MatrixOptimizer):
         precision: str = "auto",
         model: nn.Module | None = None,
         group: ProcessGroup | None = None,
-        **reading: Unpack[ReadingOptions],
+        **shared: Unpack[SharedOptions],
     ) -> None:
         options = MuonOptions(
             lr=lr,
@@ -128,7 +128,7 @@ class Muon(MatrixOptimizer):
             ns_coefficients=ns_coefficients, normuon=normuon, normuon_beta=normuon_beta
         )
         algorithm = MuonAlgorithm({**options, **departures(recipes, USUAL)}, precision)
-        super().__init__(params, algorithm, model=model, group=group, **reading)
+        super().__init__(params, algorithm, model=model, group=group, **shared)
         self.defaults = self.defaults | {"ns_steps": _iteration(self.defaults)[1]}
 
     def add_param_group(self, param_group: Group) -> None:

@@ -10,7 +10,7 @@ from shardopt.distributed.boxes import Shape
 from shardopt.optim.algorithm import Cost, Cutting
 from shardopt.optim.algorithms import factors
 from shardopt.optim.algorithms.fused import FusedAlgorithm
-from shardopt.optim.matrix_optimizer import MatrixOptimizer, ReadingOptions
+from shardopt.optim.matrix_optimizer import MatrixOptimizer, SharedOptions
 from shardopt.optim.options import POSITIVE, STRUCTURAL, count, one_of, optional
 from shardopt.optim.parameters.groups import Params
 from shardopt.optim.schedule import NEVER, Schedule
@@ -89,7 +89,7 @@ class Shampoo(MatrixOptimizer):
         stagger: bool = False,
         model: nn.Module | None = None,
         group: ProcessGroup | None = None,
-        **reading: Unpack[ReadingOptions],
+        **shared: Unpack[SharedOptions],
     ) -> None:
         options = ShampooOptions(
             lr=lr,
@@ -109,4 +109,4 @@ class Shampoo(MatrixOptimizer):
             seed=seed,
         )
         algorithm = ShampooAlgorithm(options, precision, stagger)
-        super().__init__(params, algorithm, model=model, group=group, **reading)
+        super().__init__(params, algorithm, model=model, group=group, **shared)

@@ -10,7 +10,7 @@ from shardopt.distributed.boxes import Shape
 from shardopt.optim.algorithm import Cost, Cutting
 from shardopt.optim.algorithms import factors
 from shardopt.optim.algorithms.fused import FusedAlgorithm
-from shardopt.optim.matrix_optimizer import MatrixOptimizer, ReadingOptions
+from shardopt.optim.matrix_optimizer import MatrixOptimizer, SharedOptions
 from shardopt.optim.options import one_of
 from shardopt.optim.parameters.groups import Params
 from shardopt.optim.schedule import Schedule
@@ -104,7 +104,7 @@ class SOAP(MatrixOptimizer):
         stagger: bool = False,
         model: nn.Module | None = None,
         group: ProcessGroup | None = None,
-        **reading: Unpack[ReadingOptions],
+        **shared: Unpack[SharedOptions],
     ) -> None:
         options = SoapOptions(
             lr=lr,
@@ -125,4 +125,4 @@ class SOAP(MatrixOptimizer):
         if kl is not False:
             options["kl"] = kl
         algorithm = SoapAlgorithm(options, precision, stagger)
-        super().__init__(params, algorithm, model=model, group=group, **reading)
+        super().__init__(params, algorithm, model=model, group=group, **shared)

@@ -11,10 +11,11 @@ from shardopt._torch_private import version_of
 from shardopt.distributed import devices
 from shardopt.distributed.boxes import Shape
 from shardopt.distributed.plan import Unit
-from shardopt.optim.batch import SKIPS, STEPS, Stack
+from shardopt.optim.algorithm import Algorithm
+from shardopt.optim.batch import NO_REFRESH, STEPS, Batch, Stack
 from shardopt.optim.engines.matrix.layout import Pool, Shelf
+from shardopt.optim.engines.matrix.monitor import Monitor
 from shardopt.optim.engines.matrix.store import Store
-from shardopt.optim.engines.protocol import warn_skipped
 
 
 class Member(NamedTuple):
@@ -51,7 +52,7 @@ class Call:
         self._count_indices = store.indices_of(shelf.counts, {unit.weight for unit in self.units})
         self.positions: Tensor | None = None  # of each matrix's weight in its exchange
         self._steps: list[int] = []
-        self._skips: list[int] = []
+        self.monitor = Monitor(self.labels, self.kind.device, bare)
         self._versions: list[int] = []
 
     def _add_stack(self, pool: Pool, first: int, members: int | None, store: Store) -> None:
@@ -98,17 +99,33 @@ class Call:
         """Reads them if they are new, or if the user has changed them in place."""
         versions = [version_of(tensors[index]) for index in self._count_indices]
         if not self._steps or versions != self._versions:
-            self._steps, self._skips = self.counts(tensors).T[: SKIPS + 1].tolist()
+            self._steps, *troubles = self.counts(tensors).T.tolist()
+            self.monitor.start_from(*troubles)
             self._versions = versions
 
-    def read_counts(self, counts: Tensor, or_else: str) -> None:
-        """Waits for a GPU, and warns of new skips. `or_else` is their other possible cause."""
-        before, columns = self._skips, counts.T.tolist()
-        self._steps, self._skips = columns[STEPS], columns[SKIPS]
-        if before != self._skips:
-            for label, old, new in zip(self.labels, before, self._skips, strict=True):
-                if new > old:
-                    warn_skipped(label, or_else)
+    def review(self, algorithm: Algorithm, batch: Batch, is_time: bool) -> None:
+        """Waits for a GPU, warns of what went wrong, and restarts what cannot recover.
+
+        Which matrices share a call depends on the layout, so on a GPU each is examined only in its
+        own refreshes, and when it `is_time` for all.
+        """
+        monitor = self.monitor
+        self._steps, skips, failed_refreshes = batch.counts.T.tolist()
+        monitor.report(skips, failed_refreshes, algorithm.name)
+        # In Python, an infinite divisor may hold a matrix still with no update failing.
+        examines_all = is_time and not algorithm.is_fused
+        if not (monitor.suspects or examines_all):
+            return
+        refreshed = {index for index, seed in enumerate(batch.refresh_seeds) if seed != NO_REFRESH}
+        examined = {
+            index
+            for index in (range(len(self.units)) if examines_all else monitor.suspects)
+            if batch.grads[index] is not None
+            and (is_time or not self.batched or index in refreshed)
+        }
+        if examined:
+            monitor.recover(algorithm, batch, examined)
+            self._steps = batch.counts[:, STEPS].tolist()
 
 
 def calls_of(

@@ -33,6 +33,7 @@ class RareOptions(TypedDict, total=False):
 
     num_heads: Annotated[int | list[int] | None, optional(HEADS)]
     use_muon: Annotated[bool, one_of(False, True)]
+    cautious_weight_decay: Annotated[bool, one_of(False, True)]
     adamw_lr: Annotated[float | Tensor | None, optional(NON_NEGATIVE)]
     # The group's `lr` at which `adamw_lr` and the rules' rates hold as they were given.
     unscheduled_lr: Annotated[float, POSITIVE]

@@ -1,5 +1,6 @@
 """One step: the exchange's job, and without it what no other rank shares."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -22,13 +23,15 @@ from shardopt.optim.batch import NO_REFRESH, SKIPS, Batch, Descent
 from shardopt.optim.engines.matrix.calls import Call
 from shardopt.optim.engines.matrix.clock import Clock
 from shardopt.optim.engines.matrix.layout import Kind
+from shardopt.optim.engines.matrix.monitor import Alarms
 from shardopt.optim.engines.matrix.replays import Replays
 from shardopt.optim.engines.protocol import Gradients
 from shardopt.optim.options import Group
 from shardopt.optim.seeds import seed_for
+from shardopt.optim.usable import check_usable
 
 OPS = torch.ops.shardopt_local
-# A GPU is asked at least this often whether it has skipped a matrix.
+# A GPU is asked at least this often whether anything has gone wrong.
 STEPS_BETWEEN_READS = 100
 
 
@@ -73,10 +76,20 @@ class Agenda:
         self.devices = {kind.device for kind in self.kinds.values()}
         self.batched_device = next(filter(devices.is_batched, self.devices), None)
         self.all_calls = [call for own in self.calls.values() for call in own]
+        self.alarms = {
+            device: Alarms([w for w, kind in self.kinds.items() if kind.device == device], device)
+            for device in self.devices
+        }
 
 
 def cannot_capture(cause: str) -> RuntimeError:
     return RuntimeError(f"cannot capture this optimizer in a CUDA graph: {cause}")
+
+
+@functools.cache
+@torch.inference_mode(False)
+def _placeholder(dtype: torch.dtype, dims: int, device: torch.device) -> Tensor:
+    return torch.empty((0,) * dims, dtype=dtype, device=device)
 
 
 class Step:
@@ -96,15 +109,28 @@ class Step:
         self.schedules = list(map(agenda.algorithm.schedule, groups))
         self.due: set[Weight] = set()
         self.presence: Presence | None = None
-        self.capture: Replays | None = None
+        self.replays = replays = history.replays if agenda.batched_device else None
+        self.capture = replays if replays and devices.is_capturing(replays.count.device) else None
+        self.is_time = (history.steps + 1) % STEPS_BETWEEN_READS == 0 and not self.capture
+        self.intervals: list[dict[int, float]] = [{} for _ in groups]  # by group, then by step
+        if not self.capture:
+            # What may raise on one rank alone comes here, while all can still refuse the step.
+            check_usable(self.values, grads)
+            history.settle()
+            self._ask_schedules()
+
+    def _ask_schedules(self) -> None:
+        for weight, clock in self.clocks.items():
+            if clock.refreshes and (self.grads[weight] is not None or len(weight.ranks) > 1):
+                group, step = self.kinds[weight].group, clock.values[0] + 1
+                if step not in self.intervals[group]:
+                    self.intervals[group][step] = self.schedules[group].interval_at(step)
 
     def run(self) -> None:
-        history = self.history
-        replays = history.replays if self.agenda.batched_device else None
-        if replays and devices.is_capturing(replays.count.device):
-            self._begin_capture(replays)
+        history, replays = self.history, self.replays
+        if self.capture:
+            self._begin_capture(self.capture)
         else:
-            history.settle()
             for call in self.agenda.all_calls:
                 call.follow_counts(self.tensors)
         inputs = {weight: [grads] for weight, grads in self.grads.items()}
@@ -115,6 +141,9 @@ class Step:
             if replays.has_graphs:
                 history.settle()
             replays.after_eager_step(self._steps_before_refresh())
+        for device, alarms in self.agenda.alarms.items():
+            if self.is_time or not devices.is_batched(device):
+                alarms.report()
 
     def _has_started(self) -> bool:
         """A skipped step holds a matrix back, which only its owner knows."""
@@ -143,7 +172,6 @@ class Step:
         if cause := next((text for text, holds in causes.items() if holds), None):
             raise cannot_capture(cause)
         replays.capture(self.clocks.values())
-        self.capture = replays
 
     def _steps_before_refresh(self) -> int:
         clocks = self.clocks.items()
@@ -153,7 +181,6 @@ class Step:
         )
 
     def _advance(self, active: Sequence[Weight]) -> None:
-        intervals: list[dict[int, float]] = [{} for _ in self.schedules]
         for weight in active:
             clock = self.clocks[weight]
             step, since = values = clock.values
@@ -161,9 +188,7 @@ class Step:
             if not clock.refreshes:
                 continue
             group = self.kinds[weight].group
-            own, known = self.schedules[group], intervals[group]
-            if step not in known:
-                known[step] = own.interval_at(step)
+            own, known = self.schedules[group], self.intervals[group]
             staggered = step + schedule.phase_of(clock.stream) if own.stagger else None
             is_due = schedule.is_due(known[step], since + 1, staggered)
             values[1] = 0 if is_due else since + 1
@@ -201,7 +226,12 @@ class Step:
             steps = [step - self.capture.known for step in steps]
         elapsed = self.capture.count if self.capture else None
         host_lr, device_lr = (0.0, lr) if stays else (float(lr), None)
-        return Descent(host_lr, device_lr, group["weight_decay"], steps, places, elapsed)
+        decay, cautious = group["weight_decay"], bool(group.get("cautious_weight_decay"))
+        alarms = self.agenda.alarms[kind.device]
+        rows = [alarms.rows[weight] for weight, _ in boxes]
+        return Descent(
+            host_lr, device_lr, decay, steps, places, elapsed, cautious, alarms.flags, rows
+        )
 
     def _adamw(self, kind: Kind, weights: Sequence[Weight]) -> None:
         values: list[Tensor] = []
@@ -240,15 +270,12 @@ class Step:
         starting = call.is_starting(grads, self.schedules[call.kind.group].steady_from)
         if self.presence:
             self._hold_back(self.presence, call, outs, counts)
-        state = call.stacks, call.state(self.tensors), counts
+        state = call.stacks, call.state(self.tensors), counts, call.monitor.faults
         flags = call.batched, starting
         batch = Batch(*state, grads, outs, descent, group, *flags, seeds, seed_of, call.labels)
         self.agenda.algorithm.step_batch(batch)
-        is_time = (self.history.steps + 1) % STEPS_BETWEEN_READS == 0 and not self.capture
-        if not call.batched or starting or seeds or is_time:
-            algorithm = self.agenda.algorithm
-            or_else = f", or the direction from the algorithm {algorithm.name} is not"
-            call.read_counts(counts, "" if algorithm.is_fused else or_else)
+        if not call.batched or starting or seeds or self.is_time:
+            call.review(self.agenda.algorithm, batch, self.is_time)
 
     def _hold_back(
         self, presence: Presence, call: Call, grads: Sequence[Tensor], counts: Tensor
@@ -268,11 +295,12 @@ class Step:
             boxes = call.boxes
             grads = [views[0] if (views := self.grads[weight]) else None for weight, _ in boxes]
             outs = [self.values[weight][0] for weight, _ in boxes]
-            if not call.are_whole:
-                grads = [
-                    g if g is None else box.of(g) for g, (_, box) in zip(grads, boxes, strict=True)
-                ]
-                outs = [box.of(out) for out, (_, box) in zip(outs, boxes, strict=True)]
+            for index, grad in enumerate(grads):
+                out, box = outs[index], boxes[index][1]
+                if grad is None:  # it is not touched, so its memory may be elsewhere
+                    outs[index] = _placeholder(out.dtype, len(box.size), call.kind.device)
+                elif not call.are_whole:
+                    grads[index], outs[index] = box.of(grad), box.of(out)
             self._call(call, grads, outs, self._descent(call.kind, boxes))
 
     def work(self, units: Mapping[Unit, Sequence[Tensor]]) -> Status:

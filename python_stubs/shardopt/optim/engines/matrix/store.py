@@ -16,6 +16,7 @@ from shardopt.optim import entries
 from shardopt.optim.engines.matrix.clock import Clock, as_count
 from shardopt.optim.engines.matrix.layout import Column, Place, Pool, Shelf
 from shardopt.optim.entries import State
+from shardopt.optim.usable import fault_of
 
 LARGE_BYTES = 2**20
 Key = tuple[Weight, str]
@@ -29,23 +30,22 @@ def _unusable(key: Key, cause: str) -> ValueError:
     )
 
 
-def _has_memory(tensor: Tensor) -> bool:
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    needed = (int(tensor.storage_offset()) + last + 1) * tensor.itemsize
-    return not tensor.is_meta and tensor.untyped_storage().nbytes() >= needed
-
-
 def _fault(value: Any, column: Column, place: Place) -> str | None:
-    if not isinstance(value, Tensor) or value.layout != torch.strided:
+    if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_nested:
         return f"is {type(value).__name__}, not a dense tensor"
     tensor, shape = local_of(value), column.window_of(place)[0]
     if tensor.shape != shape:
         return f"has the shape {tuple(tensor.shape)} on this rank, not {shape}"
-    return None if _has_memory(tensor) or column.device.type == "meta" else "has no memory"
+    if column.device.type == "meta":
+        return None
+    fault = "has no memory" if tensor.is_meta else fault_of(tensor, written=False)
+    return fault and fault.rsplit(";", 1)[0]  # the advice differs
 
 
 def _serves_as_it_is(value: Any, column: Column) -> bool:
     if len(column.places) > 1 or type(value) is not Tensor or value.is_inference():
+        return False
+    if value.is_neg() or fault_of(value, written=True):
         return False
     own = value.dtype, value.device, value.stride(), value.storage_offset(), value.requires_grad
     return own == (column.dtype, column.device, column.window_of(column.places[0])[1], 0, False)

@@ -1,0 +1,57 @@
+"""Refuses, by name and before a step changes anything, a tensor that the kernels cannot use."""
+
+import contextlib
+import itertools
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from shardopt._torch_private import inner_tensors_of, is_fake
+from shardopt.distributed.weights import Weight
+
+CHECK = torch.ops.shardopt_local.check_storage
+PLAIN = {Tensor, nn.Parameter}
+
+
+def _wraps_its_values(tensor: Tensor) -> bool:
+    """A subclass passes an op on to what it wraps, which is only right if that is the values."""
+    inner = inner_tensors_of(tensor)
+    if inner is None:
+        return True
+    return [own.dtype for own in inner if own.shape == tensor.shape] == [tensor.dtype]
+
+
+def fault_of(tensor: Tensor, written: bool) -> str | None:
+    """What is wrong with it and what to do, as words that follow its name."""
+    if is_fake(tensor):
+        return "is a fake tensor, which has no values; pass a real one"
+    try:
+        CHECK(*(([tensor], []) if written else ([], [tensor])))
+        if _wraps_its_values(tensor):
+            return None
+        cause = "it does not wrap exactly one tensor of its own shape and dtype"
+    except Exception as error:  # a subclass may raise anything
+        cause = str(error).partition("\n")[0]
+        if cause.startswith(("is ", "has ", "overlaps ")):
+            return cause
+    return f"is a {type(tensor).__name__} that cannot be stepped ({cause}); pass a plain tensor"
+
+
+def check_usable(
+    values: Mapping[Weight, Sequence[Tensor]], grads: Mapping[Weight, Sequence[Tensor] | None]
+) -> None:
+    """Of this rank's pieces. A weight that cannot take part in the step is not looked at."""
+    active = [weight for weight in values if grads[weight] is not None or len(weight.ranks) > 1]
+    written = [view for weight in active for view in values[weight]]
+    read = [view for views in grads.values() if views for view in views]
+    if PLAIN.issuperset(map(type, itertools.chain(written, read))):
+        with contextlib.suppress(RuntimeError):
+            CHECK(written, read)
+            return
+    for weight in active:
+        own = [(weight.label, view, True) for view in values[weight]]
+        own += [(f"the gradient of {weight.label}", view, False) for view in grads[weight] or ()]
+        for name, view, is_written in own:
+            if fault := fault_of(view, is_written):
+                raise RuntimeError(f"{name} {fault}")
