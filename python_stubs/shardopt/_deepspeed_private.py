@@ -133,13 +133,30 @@ def partitions_of(engine: Any) -> list[Partition] | None:
     return list(READERS[name](wrapper))
 
 
+def publish_all(engine: Any, partitions: Sequence[Partition]) -> None:
+    """Brings the model's weights up to date with masters that changed outside a step."""
+    wrapper = engine.optimizer
+    if engine.zero_optimization_stage() == 3:
+        wrapper.checkpoint_event_prologue()  # which frees the gathered weights
+        for publish in filter(None, (partition.publish for partition in partitions)):
+            publish()
+        wrapper.checkpoint_event_epilogue()
+    elif is_zero(engine):
+        wrapper.update_lp_params()
+    else:
+        for master, _, members, _ in partitions:
+            members[0].param.data.copy_(master.data)
+
+
 def is_zero(engine: Any) -> bool:
     return bool(engine.zero_optimization())
 
 
-def has_tied_stages(engine: Any) -> bool:
-    """A pipeline whose stages each step a copy of one layer."""
-    return bool(engine.pipeline_parallelism and engine.module.tied_specs)
+def needs_names(engine: Any) -> bool:
+    """A pipeline's stages each count from 0, and each steps its own copy of a tied layer."""
+    if not engine.pipeline_parallelism or engine.module.num_stages == 1:
+        return False
+    return is_zero(engine) or any(hasattr(spec, "key") for spec in engine.module._layer_specs)
 
 
 def _is_on_nvme(offload: Any) -> bool:

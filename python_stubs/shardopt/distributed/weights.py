@@ -98,6 +98,8 @@ class Weight:
         self.is_rounded = is_rounded(self.param)
         whole = Box.whole(self._local_shape)
         self._is_one_piece = [(p.local, p.run) for p in self.pieces] == [(whole, None)]
+        # Such a parameter's shape is watched by whoever keeps the weight.
+        self._is_as_given = self._is_one_piece and not (self._share or is_sharded(self.param))
 
     @property
     def original(self) -> Tensor:
@@ -143,6 +145,10 @@ class Weight:
             )
         if self._is_one_piece:
             return [local]
+        if not self.pieces and is_emptied(self.param):
+            raise RuntimeError(
+                f"ZeRO-3 has partitioned {self.label}; give this optimizer to deepspeed.initialize"
+            )
         views = []
         for piece in self.pieces:
             part = local
@@ -154,7 +160,7 @@ class Weight:
 
     def values(self) -> list[Tensor]:
         """A view of each piece."""
-        return self._views(self._local())
+        return [self.param] if self._is_as_given else self._views(self._local())
 
     def gradients(self) -> list[Tensor] | None:
         grad = self.param.grad

@@ -68,10 +68,10 @@ class DeepSpeedAware(Optimizer):
         for refusal in private.refusals(engine, self):
             raise ValueError(f"{name} cannot be used with DeepSpeed's {refusal}.")
         weights = self._planner.plan.placements
-        if private.has_tied_stages(engine) and not all(weight.saved_name for weight in weights):
+        if private.needs_names(engine) and not all(weight.saved_name for weight in weights):
             raise ValueError(
-                "DeepSpeed's pipeline has a tied layer, whose copies must have one name to draw "
-                f"the same random numbers. Give {name} the module, or named_parameters()."
+                "in DeepSpeed's pipeline a weight's random numbers would follow from its position "
+                f"in its stage. Give {name} the module, or named_parameters()."
             )
         tracker.follow_model(self.param_groups, weights)
         labels = {key_of(weight.param): weight.label for weight in weights}
@@ -97,6 +97,11 @@ class DeepSpeedAware(Optimizer):
             self._masters.step(self.param_groups, step)
         elif not (self._masters and compat.called_by(private.FILLING_THE_STATE)):
             step()
+
+    def _publish_weights(self) -> None:
+        """Follows any change to the weights that is not a step. Collective."""
+        if self._masters and self._masters.exist():
+            self._masters.publish()
 
     def _check_masters(self) -> None:
         if self._masters and self._masters.exist():

@@ -264,20 +264,19 @@ def pipelined(stages):
         build = functools.partial(TiedLayerSpec, key) if key else LayerSpec
         return build(Stage, name, Spec(shape), torch.float32)
 
-    specs = [
-        layer("t", (4, 6), "t"),
-        layer("a", (5, 7)),
-        layer("b", (6, 3)),
-        layer("t", (4, 6), "t"),
-    ]
-    with as_under_torchrun() as deepspeed:
-        model = PipelineModule(
+    def build():
+        tied = functools.partial(layer, "t", (4, 6), "t")
+        specs = [tied(), layer("a", (5, 7)), layer("b", (6, 3)), tied()]
+        return PipelineModule(
             specs, stages, loss_fn=lambda out, _: out[0, 1], partition_method="uniform"
         )
-        config = Run(stage=1).full_config()
+
+    with as_under_torchrun() as deepspeed:
+        model, config = build(), Run(stage=1).full_config()
         bare = shardopt.optim.Kron(model.parameters())
-        with pytest.raises(ValueError, match="tied layer"):
+        with pytest.raises(ValueError, match="position in its stage"):
             deepspeed.initialize(model=model, optimizer=bare, config=config)
+        model = build()
         optimizer = shardopt.optim.Kron(model, lr=0.01, **OURS["Kron"])
         engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
         for step in range(STEPS):
@@ -358,6 +357,43 @@ def with_slices():
 
 def test_parallel_experts_and_tensors_are_refused():
     on_new_ranks(2, with_slices)
+
+
+class Shifting(torch.optim.SGD):
+    """As a schedule-free class does, it has other weights for evaluation."""
+
+    def eval(self):
+        for group in self.param_groups:
+            for param in group["params"]:
+                param.data.mul_(2)
+
+
+def evaluated(run):
+    with as_under_torchrun() as deepspeed:
+        engine, optimizer = start(deepspeed, shardopt.distribute(Shifting), run)
+        advance(engine, run, [0])
+        before = weights_of(deepspeed, engine.module)
+        optimizer.eval()
+        for name, weight in weights_of(deepspeed, engine.module).items():
+            assert torch.equal(weight, before[name] * (1 if name == "frozen.weight" else 2)), name
+
+
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+def test_weights_that_a_class_changes_outside_a_step_reach_the_model(stage):
+    config = FP32_GRADIENTS if stage == 1 else {}
+    ranks.run(2, evaluated, Run("Shifting", stage, "bf16", "groups", config=config))
+
+
+def left_outside():
+    with as_under_torchrun() as deepspeed:
+        with deepspeed.zero.Init(config_dict_or_path=Run(stage=3).full_config()):
+            model = Model()
+        with pytest.raises(RuntimeError, match=r"give this optimizer to deepspeed\.initialize"):
+            shardopt.optim.Muon(model).step()
+
+
+def test_an_optimizer_that_deepspeed_was_not_given_says_so():
+    ranks.run(2, left_outside)
 
 
 def misused(deepspeed, engine, optimizer, run):

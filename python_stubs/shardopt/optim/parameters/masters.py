@@ -103,6 +103,10 @@ class Masters:
                     "checkpoint, or pass load_optimizer_states=False."
                 )
 
+    def publish(self) -> None:
+        """Collective."""
+        deepspeed.publish_all(self.engine, self._partitions)
+
     def step(self, shown: Sequence[Group], run: Callable[[], None]) -> None:
         """Calls `run` if these groups hold the last master."""
         visible = {param for group in shown for param in group["params"]}
