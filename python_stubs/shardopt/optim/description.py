@@ -6,8 +6,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from torch.optim import Optimizer
-
 from shardopt.distributed.boxes import Shape
 from shardopt.distributed.weights import Reader, Weight, is_flattened
 from shardopt.optim.algorithm import Algorithm
@@ -98,20 +96,22 @@ def unread_weights(
 
 
 def represent(
-    optimizer: Optimizer, algorithm: Algorithm, placements: Mapping[Weight, Placement]
+    name: str,
+    algorithm: Algorithm,
+    placements: Mapping[Weight, Placement],
+    groups: Sequence[Group],
 ) -> str:
-    lines = [f"{type(optimizer).__name__} ("]
-    for index, group in enumerate(optimizer.param_groups):
+    lines = [f"{name} ("]
+    for index, group in enumerate(groups):
         members = {weight: own for weight, own in placements.items() if own.group == index}
         counts = []
-        with contextlib.suppress(
-            KeyError, TypeError, ValueError
-        ):  # the next step says what is wrong
-            rows = describe(algorithm, members, optimizer.param_groups).values()
+        # If the group has been given a bad option, it is for the next step to say so.
+        with contextlib.suppress(KeyError, TypeError, ValueError):
+            rows = describe(algorithm, members, groups).values()
             counts = sorted(Counter(row.algorithm for row in rows).items())
         shown = {key: value for key, value in group.items() if key != "params"}
         if len(counts) > 1:
-            shown["algorithm"] = ", ".join(f"{name} for {count}" for name, count in counts)
+            shown["algorithm"] = ", ".join(f"{own} for {count}" for own, count in counts)
             shown["algorithm"] += " of its weights; see describe()"
         elif counts:
             shown["algorithm"] = counts[0][0]

@@ -150,4 +150,5 @@ class MatrixOptimizer(ShardedOptimizer):
         """torch's, but a group's `algorithm` is what its weights get."""
         if not hasattr(self, "_planner"):
             return super().__repr__()
-        return represent(self, self.update_rule, self._planner.plan.placements)
+        placements = self._planner.plan.placements
+        return represent(type(self).__name__, self.update_rule, placements, self._groups())

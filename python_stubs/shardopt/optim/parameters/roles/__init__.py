@@ -8,7 +8,6 @@ from typing import NamedTuple
 from torch import nn
 
 from shardopt.distributed.boxes import Shape
-from shardopt.distributed.weights import Weight
 from shardopt.optim.options import Group
 from shardopt.optim.parameters.roles import layers, tensors
 from shardopt.optim.parameters.roles.heads import find_heads
@@ -91,8 +90,3 @@ class Roles:
         if layers.is_convolution(home.module) or (tensors.is_kernel(home, shape) and not is_stack):
             return Role({}, "a convolution's kernel, by its shape")
         return Role({"batch_dims": len(shape) - 2}, "a stack of matrices")
-
-    def options(self, weight: Weight) -> Group:
-        if weight.module is None:
-            return {}
-        return self.of(weight.module, weight.label.rpartition(".")[2], weight.shape).options
