@@ -2,10 +2,13 @@
 
 The same keys and global shapes on every rank are what make all of PyTorch's ways of saving work.
 A plain tensor on its owner alone would be taken for a replica, and silently lost.
+
+Their shards are on the host, but their mesh is the device's, as under PyTorch's `cpu_offload`. So
+no collective is ever given a host tensor, which NCCL would refuse.
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -15,57 +18,25 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from shardopt._torch_private import local_of, make_dtensor
-from shardopt.distributed import devices, groups
+from shardopt.distributed import groups, moves
 from shardopt.distributed.boxes import Box, Shape
 from shardopt.distributed.holders import Holders
+from shardopt.distributed.moves import Chunks, Move, Side
 from shardopt.distributed.weights import Weight
-from shardopt.sharding_rules.layout import Cut
+
+# A small box with this many replicas is put together on one of them, which passes it on. Otherwise
+# each would get a crumb of it from each of many ranks.
+MANY_REPLICAS = 4
+SMALL_BYTES = 2**18
 
 
 class ShardedState(NamedTuple):
     """One tensor of a weight's state, as the ranks hold it between them."""
 
     shape: Shape
-    dtype: torch.dtype
+    dtype: torch.dtype  # in a checkpoint
     holders: Holders
     local: Mapping[Box, Tensor]
-
-
-def _chunks(shape: Shape, ranks: int) -> list[Box]:
-    spans = (Cut(0, ranks).spans(shape[0], rank)[0] for rank in range(ranks))
-    return [Box((s.start, *[0] * len(shape[1:])), (len(s), *shape[1:])) for s in spans]
-
-
-def _chunk_holders(chunks: list[Box]) -> Holders:
-    return {chunk: [rank] for rank, chunk in enumerate(chunks) if chunk.numel}
-
-
-def move(source: ShardedState, wanted: Holders, out: Mapping[Box, Tensor], weight: Weight) -> None:
-    """Fills `out`, this rank's boxes of `wanted`, in one all-to-all."""
-    me, count = weight.ranks.index(groups.my_rank()), len(weight.ranks)
-    devices.record_use([*source.local.values(), *out.values()])
-    outgoing: list[list[Tensor]] = [[] for _ in range(count)]
-    incoming: list[list[Tensor]] = [[] for _ in range(count)]
-    for held, holders in sorted(source.holders.items()):
-        for target in sorted(wanted if me in holders else out):
-            box = held.overlap(target)
-            for receiver in wanted[target] if box else ():
-                sender = receiver if receiver in holders else holders[0]
-                if box and sender == me:
-                    outgoing[receiver].append(box.of(source.local[held], held).flatten())
-                if box and receiver == me:
-                    incoming[sender].append(box.of(out[target], target))
-    nothing = torch.empty(0, dtype=source.dtype, device=weight.collective_device)
-    received = sent = torch.cat(
-        [nothing, *(p.to(weight.collective_device) for own in outgoing for p in own)]
-    )
-    if count > 1:
-        sizes = [[sum(map(Tensor.numel, own)) for own in side] for side in (incoming, outgoing)]
-        received = nothing.new_empty(sum(sizes[0]))
-        dist.all_to_all_single(received, sent, sizes[0], sizes[1], groups.group_for(weight.ranks))
-    targets = [part for own in incoming for part in own]
-    for part, values in zip(targets, received.split([p.numel() for p in targets]), strict=False):
-        part.copy_(values.view(part.shape))
 
 
 @functools.lru_cache(maxsize=16)
@@ -73,44 +44,110 @@ def _mesh(group: dist.ProcessGroup, device_type: str) -> DeviceMesh:
     return DeviceMesh.from_group(group, device_type)
 
 
-def export(state: ShardedState, weight: Weight) -> Tensor:
-    """A copy, so that neither a later step nor a failed load can touch the other. Collective."""
-    chunks = _chunks(state.shape, len(weight.ranks))
-    mine = chunks[weight.ranks.index(groups.my_rank())]
-    local = torch.zeros(mine.size, dtype=state.dtype, device=weight.collective_device)
-    move(state, _chunk_holders(chunks), {mine: local} if mine.numel else {}, weight)
-    if len(weight.ranks) == 1:
-        return local
-    mesh = _mesh(groups.group_for(weight.ranks), weight.collective_device.type)
-    return make_dtensor(local, mesh, [Shard(0)], torch.empty(state.shape, device="meta"))
+@functools.lru_cache(maxsize=16)
+def _place_in(ranks: groups.Ranks, rank: int) -> int:
+    return ranks.index(rank)
+
+
+def _my_chunk(shape: Shape, weight: Weight) -> tuple[Chunks, Box]:
+    chunks = Chunks(shape, len(weight.ranks))
+    return chunks, chunks.of(_place_in(weight.ranks, groups.my_rank()))
+
+
+def as_shard(local: Tensor, shape: Shape, mesh: DeviceMesh) -> DTensor:
+    """`DTensor.from_local` would move it to the mesh's device."""
+    return make_dtensor(local, mesh, [Shard(0)], torch.empty(shape, device="meta"))
+
+
+def export(
+    states: Mapping[Weight, Mapping[str, ShardedState]],
+) -> dict[Weight, dict[str, Tensor]]:
+    """A copy on the host. Collective, with the weights in the roster's order."""
+    exported: dict[Weight, dict[str, Tensor]] = {}
+    planned = []
+    for weight, own in states.items():
+        exported[weight], mesh = {}, None
+        if len(weight.ranks) > 1:
+            mesh = _mesh(groups.group_for(weight.ranks), weight.collective_device.type)
+        device = "meta" if weight.collective_device.type == "meta" else "cpu"
+        for name, state in own.items():
+            chunks, mine = _my_chunk(state.shape, weight)
+            local = torch.zeros(mine.size, dtype=state.dtype, device=device)
+            source = Side(state.holders, state.local)
+            planned.append(Move(weight, state.dtype, source, Side(chunks, {mine: local})))
+            exported[weight][name] = local if mesh is None else as_shard(local, state.shape, mesh)
+    moves.carry_out(planned)
+    return exported
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """`full_tensor` for a shard that may be on the host. Collective."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    on_device: DTensor = tensor.to(tensor.device_mesh.device_type)  # type: ignore[assignment]
+    return on_device.full_tensor()
+
+
+@functools.lru_cache(maxsize=16)
+def ranks_in(mesh: DeviceMesh) -> groups.Ranks:
+    return tuple(mesh.mesh.flatten().tolist())
+
+
+def is_my_shard(tensor: DTensor) -> bool:
+    """One from a file remembers the place of the rank that saved it."""
+    mesh, index = tensor.device_mesh, 0
+    if (coordinate := mesh.get_coordinate()) is None:
+        return False
+    for dim, place in enumerate(coordinate):
+        index = index * mesh.size(dim) + place
+    return ranks_in(mesh)[index] == groups.my_rank()
 
 
 def mismatch(saved: object, state: ShardedState, weight: Weight) -> str | None:
     """Why `saved` cannot be restored, if it cannot."""
-    if not isinstance(saved, Tensor):
+    if not isinstance(saved, Tensor) or (saved.is_meta and weight.device.type != "meta"):
         return "is missing"
     if tuple(saved.shape) != state.shape or saved.dtype != state.dtype:
         return f"is {saved.dtype} {tuple(saved.shape)} but must be {state.dtype} {state.shape}"
     if isinstance(saved, DTensor):
-        ranks, here = tuple(saved.device_mesh.mesh.flatten().tolist()), groups.my_rank()
+        ranks = ranks_in(saved.device_mesh)
         if ranks != weight.ranks or tuple(saved.placements) != (Shard(0),):
             return (
                 f"is one rank's shard of ranks {ranks}, but the parameter is on {weight.ranks}; "
                 "to change the layout, use torch.distributed.checkpoint or a full state dict"
             )
-        coordinate = saved.device_mesh.get_coordinate()
-        if coordinate is None or ranks[coordinate[0]] != here:
+        if not is_my_shard(saved):
             return "is another rank's shard; each rank must load the file that it saved"
+        size, local = _my_chunk(state.shape, weight)[1].size, local_of(saved)
+        if local.numel() != Box.whole(size).numel or (local.numel() and local.shape != size):
+            return f"is damaged: this rank's shard is {tuple(local.shape)} but must be {size}"
     return None
 
 
-def restore(saved: Tensor, state: ShardedState, weight: Weight, out: Mapping[Box, Tensor]) -> None:
-    """Fills `out` from a whole tensor, or, collectively, from what `export` made."""
-    if not isinstance(saved, DTensor):
-        for box, tensor in out.items():
-            tensor.copy_(box.of(saved))
-        return
-    chunks = _chunks(state.shape, len(weight.ranks))
-    local = {chunks[weight.ranks.index(groups.my_rank())]: local_of(saved)}
-    source = ShardedState(state.shape, state.dtype, _chunk_holders(chunks), local)
-    move(source, state.holders, out, weight)
+def _relays(state: ShardedState, turn: int) -> Holders | None:
+    """For each box, the replica that puts it together."""
+    box, replicas = next(iter(state.holders.items()), (None, ()))
+    if not box or len(replicas) < MANY_REPLICAS or box.numel * state.dtype.itemsize > SMALL_BYTES:
+        return None
+    return {box: [ranks[turn % len(ranks)]] for box, ranks in state.holders.items()}
+
+
+def restore(saved: Iterable[tuple[Weight, Tensor, ShardedState]]) -> None:
+    """Fills each state from a whole tensor, or from what `export` made. Collective, like that."""
+    planned, passed_on = [], []
+    for weight, tensor, state in saved:
+        target = Side(state.holders, state.local)
+        if not isinstance(tensor, DTensor):
+            box = Box.whole(state.shape)
+            source = Side({box: range(len(weight.ranks))}, {box: tensor})
+            planned.append(Move(weight, state.dtype, source, target))
+            continue
+        if relays := _relays(state, len(passed_on)):
+            me = _place_in(weight.ranks, groups.my_rank())
+            relay = Side(relays, {b: own for b, own in state.local.items() if me in relays[b]})
+            passed_on.append(Move(weight, state.dtype, relay, target))
+            target = relay
+        chunks, mine = _my_chunk(state.shape, weight)
+        planned.append(Move(weight, state.dtype, Side(chunks, {mine: local_of(tensor)}), target))
+    moves.carry_out(planned)
+    moves.carry_out(passed_on)

@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 from shardopt._torch_private import tree_map_only
+from shardopt.distributed.checkpoint import whole
 from shardopt.optim.checkpoint.format import is_saved
 from shardopt.optim.optimizer import ShardedOptimizer
 
@@ -32,20 +33,16 @@ class OptimizerCheckpoints(Callback):  # type: ignore[misc]
             state.load_optim_state = functools.partial(_load, state, state.load_optim_state)
 
 
-def _whole(tensor: Tensor) -> Tensor:
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-
-
 def _spread(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
     names = mesh.mesh_dim_names or [""] * mesh.ndim
     placements = [Replicate() if name == REPLICAS else Shard(0) for name in names]
-    return distribute_tensor(_whole(tensor), mesh, placements, src_data_rank=None)
+    return distribute_tensor(whole(tensor), mesh, placements, src_data_rank=None).to(tensor.device)
 
 
 def _where_composer_saves(tensor: Tensor, state: State) -> Tensor | None:
     if not state.fsdp_sharded_state_dict_enabled:
-        whole = _whole(tensor)
-        return whole.cpu() if dist.get_rank() == 0 else None
+        gathered = whole(tensor)
+        return gathered.cpu() if dist.get_rank() == 0 else None
     mesh = state.device_mesh
     has_replicas = mesh is not None and REPLICAS in (mesh.mesh_dim_names or ())
     return _spread(tensor, mesh) if has_replicas and isinstance(tensor, DTensor) else tensor
@@ -70,7 +67,7 @@ def _from_first_rank(value: Any) -> Any:
 
 def _as_own(tensor: Tensor, like: Tensor | None) -> Tensor:
     if not isinstance(like, DTensor):
-        return _whole(tensor)
+        return whole(tensor).to(tensor.device)
     fits = isinstance(tensor, DTensor) and tensor.device_mesh == like.device_mesh
     return tensor if fits else _spread(tensor, like.device_mesh)
 

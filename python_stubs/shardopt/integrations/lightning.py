@@ -15,10 +15,10 @@ from torch.distributed.checkpoint.state_dict import (
     get_optimizer_state_dict,
     set_optimizer_state_dict,
 )
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from shardopt._torch_private import tree_map_only
+from shardopt.distributed.checkpoint import whole
 from shardopt.optim.optimizer import ShardedOptimizer
 
 __all__ = ["FSDPStrategy"]
@@ -40,8 +40,8 @@ class FSDPStrategy(strategies.FSDPStrategy):  # type: ignore[misc]
         return get_optimizer_state_dict(self.model, optimizer)
 
     def _on_first_rank(self, tensor: Tensor) -> Tensor | None:
-        whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-        return whole.cpu() if self.is_global_zero else None
+        gathered = whole(tensor)
+        return gathered.cpu() if self.is_global_zero else None
 
     def _full_state(self, optimizer: Optimizer) -> dict[str, Any]:
         if not isinstance(optimizer, ShardedOptimizer):

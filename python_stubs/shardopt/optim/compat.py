@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
@@ -64,6 +65,15 @@ def positions_in_zero() -> dict[Tensor, int]:
     groups = getattr(frame and frame.f_locals.get("self"), "param_groups", ())
     params = dict.fromkeys(param for group in groups for param in group["params"])
     return {param: position for position, param in enumerate(params)}
+
+
+def whole_load_options() -> StateDictOptions | None:
+    """Those of the `set_optimizer_state_dict` that is loading a full state dict, if one is."""
+    for frame, _ in traceback.walk_stack(None):
+        if f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}" == private.LOADING_WHOLE:
+            found = (own for own in frame.f_locals.values() if isinstance(own, StateDictOptions))
+            return next(found, StateDictOptions(broadcast_from_rank0=True))
+    return None
 
 
 def _instances(cls: type[T]) -> list[T]:

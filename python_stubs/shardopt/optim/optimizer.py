@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shardopt._torch_private import LOADING_WHOLE, is_in_backward, local_of, state_dict_hooks
+from shardopt._torch_private import is_in_backward, local_of, state_dict_hooks
+from shardopt.distributed import tallies
 from shardopt.distributed.weights import Reader, Weight, is_sharded
 from shardopt.optim import compat
-from shardopt.optim.checkpoint import donors, fitting, matching, state_dicts
+from shardopt.optim.checkpoint import compacting, donors, fitting, matching, state_dicts
 from shardopt.optim.checkpoint.adoption import Uptake
 from shardopt.optim.deepspeed import DeepSpeedAware, keep_in_trainer
 from shardopt.optim.engines.protocol import Context, Counts, Engine, Gradients, Place, as_grouped
@@ -179,11 +180,8 @@ class ShardedOptimizer(DeepSpeedAware):
         context, engine = self._follow_changes("stats"), self._planner.plan.engine
         own = engine.stats(context)
         return {
-            weight.key: {
-                **Counts(*map(sum, zip(*counts, strict=True)))._asdict(),
-                "local_state_bytes": own[weight].state_bytes,
-            }
-            for weight, counts in engine.roster.gather(own).items()
+            weight.key: {**Counts(*counts)._asdict(), "local_state_bytes": own[weight].state_bytes}
+            for weight, counts in tallies.sums(engine.roster, own).items()
         }
 
     @torch.no_grad()
@@ -200,8 +198,10 @@ class ShardedOptimizer(DeepSpeedAware):
             by_name = True
         state_dict = (state_dicts.by_name if by_name else state_dicts.by_position)(plan, context)
         fitting.install()
-        if not by_name and compat.called_by([LOADING_WHOLE]):
+        compacting.install()
+        if not by_name and (options := compat.whole_load_options()):
             fitting.make_room(state_dict, plan, context.groups)
+            state_dict = fitting.for_whole_load(state_dict, plan, options.broadcast_from_rank0)
         for hook in state_dict_hooks(self, "state_dict_post"):
             state_dict = hook(self, state_dict) or state_dict
         return state_dict

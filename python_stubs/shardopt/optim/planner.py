@@ -159,10 +159,13 @@ class Planner:
                 unused = {*old.engine.own_names(weight)} - {*plan.engine.own_names(weight)}
                 entries.remove(state, weight, unused)
             self._replace(context.state, state)
-        kept = {weight.param for weight in saved}
+        kept, extras = (
+            {weight.param for weight in saved},
+            transfer.copied(extras, dict(context.state)),
+        )
         for key in [key for key in context.state if not (isinstance(key, Tensor) and key in kept)]:
             del context.state[key]
-        context.state.update(transfer.copied(extras))
+        context.state.update(extras)
         self._swap(plan)
         self.has_progress, self._departed = True, {}
 
@@ -171,7 +174,8 @@ class Planner:
     ) -> None:
         """Starts all the state afresh, from another optimizer's. Collective, and all or nothing."""
         plan, state = self._built(context, self.plan.placements, {}, {})
-        adoption.fill(plan, context._replace(state=state), sources, uptake)
+        make_way = functools.partial(self.plan.engine.vacate, context.state)
+        adoption.fill(plan, context._replace(state=state), sources, uptake, make_way)
         self._replace(context.state, state)
         self._swap(plan)
         self.has_progress, self._departed = True, {}
@@ -183,10 +187,11 @@ class Planner:
         state: entries.State,
         saved: Mapping[Weight, Saved],
     ) -> tuple[Plan, entries.State]:
-        """A new plan and its state, with no change to the present ones."""
+        """A new plan and its state. The present ones still serve, if this fails."""
         plan = Plan(self.plan.engine.emptied(), {}, []).with_weights(placements, context.groups)
         if saved:
-            plan = transfer.load(plan, context._replace(state=state), saved)
+            make_way = functools.partial(self.plan.engine.vacate, context.state)
+            plan = transfer.load(plan, context._replace(state=state), saved, make_way)
         return plan, state
 
     def _replace(self, state: entries.State, contents: entries.State) -> None:

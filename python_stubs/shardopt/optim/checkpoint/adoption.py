@@ -3,19 +3,21 @@
 import dataclasses
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from shardopt.distributed import checkpoint, groups, holders
+from shardopt.distributed import checkpoint, holders, moves, tallies
 from shardopt.distributed.boxes import Box
 from shardopt.distributed.checkpoint import ShardedState
 from shardopt.distributed.holders import Holders
+from shardopt.distributed.moves import Move, Side
 from shardopt.distributed.plan import Unit
+from shardopt.distributed.roster import Roster
 from shardopt.distributed.weights import Weight, from_tensor
 from shardopt.optim import entries
 from shardopt.optim.checkpoint.format import refusal
@@ -26,8 +28,16 @@ from shardopt.optim.plan import Plan
 OVERDUE = 2**40
 
 
+class Parts(NamedTuple):
+    """What this rank has of a tensor."""
+
+    local: Mapping[Box, Tensor]
+    holders: Holders | None = None  # if this rank can tell what the others have
+    form: str = ""  # they can tell the same if they have the same one
+
+
 class Moment(NamedTuple):
-    parts: Mapping[Box, Tensor]  # those that this rank has
+    parts: Parts
     scale: float = 1.0
 
 
@@ -46,17 +56,37 @@ class Offer(NamedTuple):
     step: int
 
 
+class Stock(NamedTuple):
+    """What a weight's ranks have between them."""
+
+    holders: Mapping[str, Holders]
+    scales: Mapping[str, float]
+    step: int
+
+
 class Source(NamedTuple):
     moments: Mapping[str, Moment]  # by the name of our state that each may become
     step: int
 
+    @property
+    def scales(self) -> dict[str, float]:
+        return {name: own.scale for name, own in self.moments.items()}
+
     def offer(self) -> Offer:
-        boxes = {name: list(own.parts) for name, own in self.moments.items()}
-        return Offer(boxes, {name: own.scale for name, own in self.moments.items()}, self.step)
+        boxes = {name: list(own.parts.local) for name, own in self.moments.items()}
+        return Offer(boxes, self.scales, self.step)
+
+    def digest(self) -> int:
+        """Zero if the ranks must tell one another what they have."""
+        if any(own.parts.holders is None for own in self.moments.values()):
+            return 0
+        forms = [own.parts.form for own in self.moments.values()]
+        return zlib.crc32(repr((self.scales, forms, self.step)).encode()) + 1
 
 
-def parts_of(tensor: Tensor, name: str, weight: Weight) -> dict[Box, Tensor]:
+def parts_of(tensor: Tensor, name: str, weight: Weight) -> Parts:
     """Of a whole tensor, a DTensor, a ShardedTensor, or a tensor like the flat parameter."""
+    known, form = None, ""
     if tuple(tensor.shape) != weight.shape:
         if not (weight.is_flattened and tensor.shape == weight.param.shape):
             shape = tuple(tensor.shape)
@@ -64,53 +94,32 @@ def parts_of(tensor: Tensor, name: str, weight: Weight) -> dict[Box, Tensor]:
         held = dataclasses.replace(weight, param=tensor)
     elif hasattr(tensor, "local_shards"):
         shards = ((own.metadata.shard_offsets, own.tensor) for own in tensor.local_shards())
-        return {Box(tuple(start), tuple(own.shape)): own for start, own in shards if own.numel()}
+        return Parts({Box(tuple(at), tuple(own.shape)): own for at, own in shards if own.numel()})
+    elif isinstance(tensor, DTensor):
+        held, mesh = from_tensor(tensor), tensor.device_mesh
+        if held.ranks == weight.ranks and checkpoint.is_my_shard(tensor):
+            known = holders.deduce(held)
+            form = f"{tensor.placements} {mesh.shape} {hash(checkpoint.ranks_in(mesh))}"
     else:
-        held = from_tensor(tensor if isinstance(tensor, DTensor) else tensor.detach())
-    return dict(zip((piece.box for piece in held.pieces), held.values(), strict=True))
+        held = from_tensor(tensor.detach())
+        known = {piece.box: range(len(weight.ranks)) for piece in held.pieces}
+    return Parts(dict(zip((p.box for p in held.pieces), held.values(), strict=True)), known, form)
 
 
-def _collect(
-    weight: Weight, moment: Moment, held: Holders, wanted: Holders, out: Mapping[Box, Tensor]
-) -> None:
-    """Collective."""
-    local = {box: part.to(weight.state_dtype) for box, part in moment.parts.items()}
-    checkpoint.move(
-        ShardedState(weight.shape, weight.state_dtype, held, local), wanted, out, weight
-    )
-    for tensor in out.values():
-        tensor.mul_(moment.scale)
+def _matrices(units: Sequence[Unit], state: ShardedState) -> Side:
+    """The state's vector, as the boxes of the weight that it is made of."""
+    starts = accumulate((unit.box.numel for unit in units), initial=0)
+    runs = {u.box: Box((start,), (u.box.numel,)) for u, start in zip(units, starts, strict=False)}
+    local = {b: state.local[run].view(b.size) for b, run in runs.items() if run in state.local}
+    return Side({unit.box: [unit.owner] for unit in units}, local)
 
 
-def _fill_matrices(
-    weight: Weight, units: Sequence[Unit], moment: Moment, held: Holders, state: ShardedState
-) -> None:
-    me, whole = weight.ranks.index(groups.my_rank()), Box.whole(weight.shape)
-    # A matrix that is not one box of the weight is cut from the whole.
-    around = {unit: unit.box if type(unit.box) is Box else whole for unit in units}
-    wanted = holders.from_pieces(
-        {around[unit] for unit in units if unit.owner == rank} for rank in range(len(weight.ranks))
-    )
-    out = {
-        box: torch.empty(box.size, dtype=weight.state_dtype, device=weight.device)
-        for box, owners in wanted.items()
-        if me in owners
-    }
-    _collect(weight, moment, held, wanted, out)
-    for unit, start in zip(
-        units, accumulate((u.box.numel for u in units), initial=0), strict=False
-    ):
-        if unit.owner == me:
-            matrix = unit.box.of(out[around[unit]], around[unit])
-            state.local[Box((start,), (unit.box.numel,))].copy_(matrix.flatten())
-
-
-def _fill_shards(weight: Weight, moment: Moment, held: Holders, state: ShardedState) -> None:
-    wanted, out = state.holders, state.local
-    if not weight.shape:  # whose state has one dimension
-        wanted = dict(zip([Box.whole(())], wanted.values(), strict=False))
-        out = dict(zip([Box.whole(())], (own.view(()) for own in out.values()), strict=False))
-    _collect(weight, moment, held, wanted, out)
+def _shards(weight: Weight, state: ShardedState) -> Side:
+    if weight.shape:
+        return Side(state.holders, state.local)
+    box = Box.whole(())  # whose state has one dimension
+    local = dict(zip([box], (own.view(()) for own in state.local.values()), strict=False))
+    return Side(dict(zip([box], state.holders.values(), strict=False)), local)
 
 
 def _check(weight: Weight, offers: Sequence[Offer]) -> None:
@@ -125,43 +134,69 @@ def _check(weight: Weight, offers: Sequence[Offer]) -> None:
             )
 
 
-def _fill_weight(
+def _pooled(weight: Weight, offers: Sequence[Offer]) -> Stock:
+    _check(weight, offers)
+    scales = {name: scale for offer in offers for name, scale in offer.scales.items()}
+    held = {n: holders.from_pieces(offer.boxes.get(n, ()) for offer in offers) for n in scales}
+    return Stock(held, scales, max(offer.step for offer in offers))
+
+
+def _take_stock(roster: Roster, given: Mapping[Weight, Source]) -> dict[Weight, Stock]:
+    """The ranks list their boxes only where those cannot be deduced. Collective."""
+    digests = {weight: source.digest() for weight, source in given.items()}
+    extremes = tallies.maxima(roster, {weight: [own, -own] for weight, own in digests.items()})
+    unsure = {weight for weight, (most, least) in extremes.items() if most != -least or not most}
+    told = tallies.gather_some(roster, {weight: given[weight].offer() for weight in unsure})
+    with roster.all_or_none():
+        stocks = {w: _pooled(w, list(offers.values())) for w, offers in told.items() if offers}
+    for weight, source in given.items():
+        held = {name: own.parts.holders or {} for name, own in source.moments.items()}
+        stocks.setdefault(weight, Stock(held, source.scales, source.step))
+    return stocks
+
+
+def _moves(
     weight: Weight,
     units: Sequence[Unit],
     source: Source,
-    offers: Sequence[Offer],
+    stock: Stock,
     states: Mapping[str, ShardedState],
-) -> list[str]:
-    """Returns the names of the state that it has filled. Collective."""
-    scales = {name: scale for offer in offers for name, scale in offer.scales.items()}
-    shape = (math.prod(weight.shape),)
-    names = [
-        name for name in states if name in scales and (states[name].shape == shape or not units)
-    ]
-    for name in names:
-        moment = Moment(source.moments.get(name, Moment({})).parts, scales[name])
-        held = holders.from_pieces(offer.boxes.get(name, ()) for offer in offers)
-        if units:
-            _fill_matrices(weight, units, moment, held, states[name])
-        else:
-            _fill_shards(weight, moment, held, states[name])
-    return names
+) -> dict[str, Move]:
+    """By the name of the state that each fills."""
+    planned = {}
+    for name, state in states.items():
+        if name in stock.scales and (not units or state.shape == (math.prod(weight.shape),)):
+            local = source.moments[name].parts.local if name in source.moments else {}
+            target = _matrices(units, state) if units else _shards(weight, state)
+            planned[name] = Move(weight, state.dtype, Side(stock.holders[name], local), target)
+    return planned
 
 
-def fill(plan: Plan, context: Context, sources: Mapping[Weight, Source], uptake: Uptake) -> None:
-    """`context.state` is new. Collective."""
-    engine, state = plan.engine, context.state
+def fill(
+    plan: Plan,
+    context: Context,
+    sources: Mapping[Weight, Source],
+    uptake: Uptake,
+    make_way: Callable[[], None],
+) -> None:
+    """`context.state` is new, and `make_way` is called before it is made. Collective."""
+    engine, state, roster = plan.engine, context.state, plan.engine.roster
     given = {weight: sources.get(weight, Source({}, 0)) for weight in plan.planned}
-    told = engine.roster.gather({weight: source.offer() for weight, source in given.items()})
-    with engine.roster.all_or_none():
+    stocks = _take_stock(roster, given)
+    with roster.all_or_none():
+        make_way()
         engine.allocate(context)
-        for weight, offers in told.items():
-            _check(weight, offers)
     exported, unfilled = engine.export(context), []
-    for weight in engine.roster.in_order():
-        units, states, offers = engine.roster.units[weight], exported[weight][1], told[weight]
-        filled = _fill_weight(weight, units, given[weight], offers, states)
-        step = max(offer.step for offer in offers)
+    planned = {
+        w: _moves(w, roster.units[w], given[w], stocks[w], exported[w][1])
+        for w in roster.in_order()
+    }
+    moves.carry_out(move for own in planned.values() for move in own.values())
+    for weight, filled in planned.items():
+        units, states, step = roster.units[weight], exported[weight][1], stocks[weight].step
+        for name, move in filled.items():
+            for tensor in move.target.local.values():
+                tensor.mul_(stocks[weight].scales[name])
         if not units:
             entries.get(state, weight, "step").fill_(step)
         elif "exp_avg" in filled:  # its bias correction goes on, while its schedule starts

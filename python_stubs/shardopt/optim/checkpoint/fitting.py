@@ -12,15 +12,18 @@ import contextlib
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
-import torch.distributed.tensor as dtensor
 from torch import Tensor
 from torch.distributed.checkpoint import DefaultLoadPlanner, LoadPlan, TensorStorageMetadata
+from torch.distributed.tensor import DTensor
 
-from shardopt.optim.checkpoint.format import NOT_SAVED, OPENING, Entry
+from shardopt._torch_private import tree_map_only
+from shardopt.distributed import checkpoint
+from shardopt.distributed.moves import Chunks
+from shardopt.optim.checkpoint.format import NOT_SAVED, OPENING, Entry, is_saved
 from shardopt.optim.options import Group
 from shardopt.optim.plan import Plan
 
@@ -34,6 +37,15 @@ def _is_header(value: Any) -> bool:
     return is_bytes and not value.is_meta and bytes(value[: len(OPENING)].tolist()) == OPENING
 
 
+def headers_in(flat: Mapping[str, Any]) -> list[re.Match[str]]:
+    """The keys of our headers in a flattened state dict."""
+    return [m for key in flat if (m := HEADER_KEY.fullmatch(key)) and _is_header(flat[key])]
+
+
+def group_prefixes(headers: Iterable[re.Match[str]]) -> tuple[str, ...]:
+    return tuple({f"{match['root']}param_groups." for match in headers})
+
+
 def _by_parent(flat: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     children: dict[str, dict[str, Any]] = defaultdict(dict)
     for key, value in flat.items():
@@ -44,11 +56,13 @@ def _by_parent(flat: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
 
 def _empty(saved: TensorStorageMetadata, entry: Entry) -> Tensor:
     """Laid out as the entry's tensors are."""
-    meshes = (own.device_mesh for own in entry.values() if isinstance(own, dtensor.DTensor))
-    dtype = saved.properties.dtype
+    meshes = (own.device_mesh for own in entry.values() if isinstance(own, DTensor))
+    like: Any = {"dtype": saved.properties.dtype, "device": entry["header"].device}
     if (mesh := next(meshes, None)) is None or not saved.size:
-        return torch.empty(saved.size, dtype=dtype, device=entry["header"].device)
-    return dtensor.empty(*saved.size, dtype=dtype, device_mesh=mesh, placements=[dtensor.Shard(0)])
+        return torch.empty(saved.size, **like)
+    shape = tuple(saved.size)
+    mine = Chunks(shape, mesh.size()).of(mesh.get_local_rank())
+    return checkpoint.as_shard(torch.empty(mine.size, **like), shape, mesh)
 
 
 def _refit(entry: Entry, saved: Mapping[str, Any]) -> dict[str, Tensor | None]:
@@ -65,8 +79,7 @@ def _refit(entry: Entry, saved: Mapping[str, Any]) -> dict[str, Tensor | None]:
 
 def _fit(flat: MutableMapping[str, Any], saved: Mapping[str, Any]) -> None:
     """Both are flattened: the tensors to fill, and the checkpoint's description of its own."""
-    found = [m for key in flat if (m := HEADER_KEY.fullmatch(key)) and _is_header(flat[key])]
-    if not found:
+    if not (found := headers_in(flat)):
         return
     ours, theirs = _by_parent(flat), _by_parent(saved)
     for parent in (match[0].removesuffix(".header") for match in found):
@@ -78,7 +91,7 @@ def _fit(flat: MutableMapping[str, Any], saved: Mapping[str, Any]) -> None:
                 del flat[f"{parent}.{name}"]
             else:
                 flat[f"{parent}.{name}"] = tensor
-    groups = tuple({f"{match['root']}param_groups." for match in found})
+    groups = group_prefixes(found)
     for parent, group in ours.items():
         if parent.startswith(groups) and "lr" in theirs[parent]:
             for name in group.keys() - theirs[parent].keys():  # which keeps the value that it has
@@ -118,6 +131,10 @@ def as_read(state_dict: dict[str, Any]) -> dict[str, Any]:
     return state_dict | {"state": {key: fitted(own) for key, own in state_dict["state"].items()}}
 
 
+def _placeholder() -> Tensor:
+    return torch.empty(0, dtype=torch.bool, device="cpu")
+
+
 def is_placeholder(value: Any) -> bool:
     return type(value) is Tensor and value.dtype == torch.bool and value.shape == (0,)
 
@@ -141,5 +158,21 @@ def make_room(state_dict: dict[str, Any], plan: Plan, groups: Sequence[Group]) -
         for role in ({}, {"batch_dims": 1}, {"algorithm": "adamw"}):
             with contextlib.suppress(ValueError):  # so no checkpoint has it so
                 names.update(plan.engine.saved_names(weight, group | role))
-        empty = torch.empty(0, dtype=torch.bool, device=entry["header"].device)
-        entry |= dict.fromkeys(sorted(names - {"header"}), empty)
+        entry |= dict.fromkeys(sorted(names - {"header"}), _placeholder())
+
+
+def for_whole_load(state_dict: dict[str, Any], plan: Plan, is_broadcast: bool) -> dict[str, Any]:
+    """As a pattern for `set_optimizer_state_dict`, whose tensors must all be on one device.
+
+    Without a broadcast each rank has the whole checkpoint, and can copy its parts from there. In
+    place of our DTensors PyTorch would first put a second state on the device.
+    """
+    ours = {name for weight in plan.planned for name in plan.engine.own_names(weight)}
+    for entry in () if is_broadcast else filter(is_saved, state_dict["state"].values()):
+        entry |= {n: _placeholder() for n in ours & entry.keys() if isinstance(entry[n], DTensor)}
+    on_host: dict[str, Any] = tree_map_only(Tensor, _on_host, state_dict)
+    return on_host
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    return tensor.cpu() if tensor.ndim and not (tensor.is_cpu or tensor.is_meta) else tensor

@@ -47,7 +47,7 @@ def by_position(plan: Plan, context: Context) -> dict[str, Any]:
 
 
 def by_name(plan: Plan, context: Context) -> dict[str, Any]:
-    ranks = set().union(*(weight.ranks for weight in plan.placements))
+    ranks = set().union(*{weight.ranks for weight in plan.placements})
     is_part = dist.is_initialized() and len(ranks) < dist.get_world_size()
     if is_part and not all(weight.saved_name for weight in plan.placements):
         raise ValueError(
@@ -55,7 +55,12 @@ def by_name(plan: Plan, context: Context) -> dict[str, Any]:
             "keys; build the optimizer from named_parameters(), or pass model="
         )
     state = {weight.key: entry for weight, entry in transfer.export(plan, context).items()}
-    options = {w.key: _saved_options(context.groups[p.group]) for w, p in plan.placements.items()}
+    shared, options = list(map(_saved_options, context.groups)), {}
+    for weight, placement in plan.placements.items():
+        group = shared[placement.group]
+        # The key is one of PyTorch's flattened mode, but a list for each weight would be quadratic.
+        names = {"param_names": [weight.key]} if "param_names" in group else {}
+        options[weight.key] = copied(group | names)
     return {"state": _extras(context) | state, "param_groups": options}
 
 

@@ -3,14 +3,15 @@
 import copy
 import itertools
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from shardopt._torch_private import local_of
-from shardopt.distributed import checkpoint
+from shardopt.distributed import checkpoint, tallies
 from shardopt.distributed.roster import disputes
 from shardopt.distributed.weights import Weight
 from shardopt.optim import entries
@@ -29,12 +30,20 @@ from shardopt.optim.engines.protocol import Context
 from shardopt.optim.plan import Plan
 
 
-def copied(value: Any) -> Any:
+def copied(value: Any, like: Any = None) -> Any:
+    """Its tensors go to the devices of those that `like` has in their places."""
+    is_alike = type(like) is type(value)
     if type(value) in (list, tuple):
-        return type(value)(map(copied, value))
+        return type(value)(
+            map(copied, value, itertools.chain(like if is_alike else (), itertools.repeat(None)))
+        )
     if type(value) is dict:
-        return {key: copied(item) for key, item in value.items()}
-    return value.detach().clone() if isinstance(value, Tensor) else copy.copy(value)
+        return {k: copied(item, like.get(k) if is_alike else None) for k, item in value.items()}
+    if not isinstance(value, Tensor):
+        return copy.copy(value)
+    if isinstance(like, Tensor) and value.is_cpu and not (like.is_cpu or like.is_meta):
+        return value.detach().to(like.device)
+    return value.detach().clone()
 
 
 def _by_parameter(plan: Plan) -> dict[Tensor, list[Weight]]:
@@ -62,12 +71,16 @@ def _sum_of(tensors: Mapping[str, Tensor]) -> int:
     words = [
         p.view(torch.int32) if p.itemsize >= 4 else p for p in parts if len(p) and not p.is_meta
     ]
-    return int(sum(own.sum(dtype=torch.int32) for own in words))
+    return sum(int(own.sum(dtype=torch.int32)) for own in words)
 
 
 def check_same_save(plan: Plan, saved: Mapping[Weight, Saved]) -> None:
     """Each rank may have read a file of its own. Collective."""
-    told = disputes({weight: own.header for weight, own in saved.items()}, plan.placements)
+    claims = {
+        weight: header | {"shards": sorted(str(n) for n in entry if isinstance(entry[n], DTensor))}
+        for weight, (header, entry) in saved.items()
+    }
+    told = disputes(claims, plan.placements)
     with plan.engine.roster.all_or_none():
         for headers in told:
             (first, ours), *others = headers.items()
@@ -84,29 +97,33 @@ def check_same_save(plan: Plan, saved: Mapping[Weight, Saved]) -> None:
 
 
 def export(plan: Plan, context: Context) -> dict[Weight, Entry]:
-    """A copy, so that neither a later step nor a failed load can touch the other."""
+    """A copy on the host, so that neither a later step nor a failed load can touch the other."""
     engine, exported = plan.engine, {}
     with engine.roster.all_or_none():
         engine.allocate(context)
     own = engine.export(context)
-    tensors = {
-        weight: {name: checkpoint.export(each, weight) for name, each in own[weight][1].items()}
-        for weight in engine.roster.in_order()
-    }
-    sums = engine.roster.gather({weight: _sum_of(each) for weight, each in tensors.items()})
+    tensors = checkpoint.export({weight: own[weight][1] for weight in engine.roster.in_order()})
+    sums = tallies.sums(engine.roster, {w: [_sum_of(each)] for w, each in tensors.items()})
     for weight, each in tensors.items():
-        rest = {"name": weight.saved_name, **own[weight][0], "sum": sum(sums[weight]) % 2**32}
-        header = encode_header(engine.identity(weight), rest)
-        exported[weight] = {"header": header.to(weight.collective_device)} | each
+        rest = {"name": weight.saved_name, **own[weight][0], "sum": sums[weight][0] % 2**32}
+        exported[weight] = {"header": encode_header(engine.identity(weight), rest)} | each
     for weight, added in users_entries(plan, context.state).items():
         untrained = encode_header({"untrained": True}, {"name": weight.saved_name})
-        entry = exported.setdefault(weight, {"header": untrained.to(weight.collective_device)})
+        entry = exported.setdefault(weight, {"header": untrained})
         entry |= {key: copied(value) for key, value in added.items() if key not in entry}
     return exported
 
 
-def load(plan: Plan, context: Context, saved: Mapping[Weight, Saved]) -> Plan:
-    """All or nothing. Returns the plan, with the weights that were trained before the save."""
+def load(
+    plan: Plan,
+    context: Context,
+    saved: Mapping[Weight, Saved],
+    make_way: Callable[[], None] = lambda: None,
+) -> Plan:
+    """All or nothing. Returns the plan, with the weights that were trained before the save.
+
+    `make_way` is called after the checks, and before any state is made.
+    """
     trained = {weight: own for weight, own in saved.items() if not own.header.get("untrained")}
     plan = plan.thawed(context.groups, also=trained)
     engine, used = (
@@ -120,15 +137,17 @@ def load(plan: Plan, context: Context, saved: Mapping[Weight, Saved]) -> Plan:
             expected = engine.expected(weight, header)
             check_tensors(weight, entry, expected)
             used[weight] |= expected.keys()
+    make_way()
     engine.load(context, {w: trained[w] for w in engine.roster.in_order() if w in trained})
-    for weight, added in users_entries(plan, context.state).items():
+    replaced = users_entries(plan, context.state)
+    for weight, added in replaced.items():
         for key in added if weight in saved else ():
             del context.state[weight.param][key]
     for weight, (_, entry) in saved.items():
         # Unflattening gives an empty dictionary for each key of `state` that a checkpoint lacks.
         added = {k: v for k, v in entry.items() if k not in used[weight] and not _is_empty(v)}
         if added:
-            context.state.setdefault(weight.param, {}).update(copied(added))
+            context.state.setdefault(weight.param, {}).update(copied(added, replaced.get(weight)))
     return plan
 
 

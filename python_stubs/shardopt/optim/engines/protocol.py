@@ -130,6 +130,9 @@ class Engine(Protocol):
     def retire(self) -> None:
         """The state has moved, or another engine has taken over. So its CUDA graphs must fail."""
 
+    def vacate(self, state: State) -> None:
+        """Another engine is about to make its state. What this moves to the host returns on use."""
+
     def identity(self, weight: Weight) -> Header:
         """What must be the same in a checkpoint for its state to mean the same."""
 

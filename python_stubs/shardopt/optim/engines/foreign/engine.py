@@ -137,6 +137,9 @@ class ForeignEngine:
     def retire(self) -> None:
         """No step of this engine can be captured."""
 
+    def vacate(self, state: entries.State) -> None:
+        """An instance's tensors may share memory in ways that moving them would lose."""
+
     def identity(self, weight: Weight) -> Header:
         cls = self.factory.cls
         package = cls.__module__.partition(".")[0]
@@ -222,9 +225,10 @@ class ForeignEngine:
     def load(self, context: Context, saved: Mapping[Weight, Saved]) -> None:
         mine = filter(self._is_mine, saved)
         data = {w: torch.empty(saved[w].header["length"], dtype=torch.uint8) for w in mine}
-        for weight, (header, entry) in saved.items():
-            sharded = self._sharded(weight, header, data.get(weight))
-            checkpoint.restore(entry["instance"], sharded, weight, sharded.local)
+        checkpoint.restore(
+            (weight, entry["instance"], self._sharded(weight, header, data.get(weight)))
+            for weight, (header, entry) in saved.items()
+        )
         with self.roster.all_or_none():
             loaded = {w: self._loaded(w, data.pop(w), saved[w].header) for w in list(data)}
         for weight, (header, _) in saved.items():

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardopt.distributed import checkpoint, devices, groups
+from shardopt.distributed import checkpoint, devices, groups, tallies
 from shardopt.distributed.boxes import Box
 from shardopt.distributed.checkpoint import ShardedState
 from shardopt.distributed.plan import Unit
@@ -255,12 +255,18 @@ class MatrixEngine:
     def settle(self) -> None:
         self._history.settle()
 
+    def vacate(self, state: entries.State) -> None:
+        self.settle()
+        self._store.vacate(state)
+
     def identity(self, weight: Weight) -> Header:
         return self._records[weight].identity
 
-    def _sharded(self, weight: Weight, entry: Entry | None) -> dict[str, ShardedState]:
+    def _sharded(self, weight: Weight, state: entries.State | None) -> dict[str, ShardedState]:
         """AdamW's moments have the weight's shape. Matrices' tensors lie end to end, flattened."""
         record = self._records[weight]
+        names = self._store.names[weight]
+        entry = None if state is None else {n: entries.get(state, weight, n) for n in names}
         if record.moments:
             return {n: self._sharded_moment(weight, record.moments, n, entry) for n in MOMENTS}
         states = {}
@@ -297,20 +303,24 @@ class MatrixEngine:
 
     def export(self, context: Context) -> dict[Weight, tuple[Header, dict[str, ShardedState]]]:
         self.settle()
-        state, own = context.state, {}
-        for weight, record in self._records.items():
-            skipped = int(entries.get(state, weight, "skipped_entries")) if record.moments else 0
-            own[weight] = record.clock.step, record.clock.since_refresh, skipped
+        state, roster = context.state, self.roster
+        clocks = {weight: record.clock for weight, record in self._records.items()}
+        steps = tallies.maxima(roster, {weight: [own.step] for weight, own in clocks.items()})
+        since = {w: [own.since_refresh * (own.step == steps[w][0])] for w, own in clocks.items()}
+        skipped = {
+            weight: [int(entries.get(state, weight, "skipped_entries")) if own.moments else 0]
+            for weight, own in self._records.items()
+        }
+        latest, total = tallies.maxima(roster, since), tallies.sums(roster, skipped)
         saved = {}
-        for weight, replies in self.roster.gather(own).items():
-            step, since_refresh, _ = max(replies)
+        for weight, clock in clocks.items():
             header = {
-                "step": step,
-                "since_refresh": since_refresh,
-                "stream": self._records[weight].clock.stream,
-                "skipped_entries": sum(skipped for *_, skipped in replies),
+                "step": steps[weight][0],
+                "since_refresh": latest[weight][0],
+                "stream": clock.stream,
+                "skipped_entries": total[weight][0],
             }
-            saved[weight] = header, self._sharded(weight, entries.read(state, weight))
+            saved[weight] = header, self._sharded(weight, state)
         return saved
 
     def load(self, context: Context, saved: Mapping[Weight, Saved]) -> None:
@@ -320,15 +330,18 @@ class MatrixEngine:
         for weight in saved:
             self._store.drop_foreign(state, weight)
         self._restore(context)
-        for weight, (header, entry) in saved.items():
-            record, own = self._records[weight], entries.read(state, weight)
-            for name, sharded in self._sharded(weight, own).items():
-                checkpoint.restore(entry[name], sharded, weight, sharded.local)
+        checkpoint.restore(
+            (weight, entry[name], sharded)
+            for weight, (_, entry) in saved.items()
+            for name, sharded in self._sharded(weight, state).items()
+        )
+        for weight, (header, _) in saved.items():
+            record = self._records[weight]
             record.clock.step, record.clock.since_refresh = header["step"], header["since_refresh"]
             record.clock.stream = header["stream"]
             if record.moments:
-                is_first = groups.my_rank() == weight.ranks[0]
-                own["skipped_entries"].fill_(header["skipped_entries"] if is_first else 0)
+                skipped = header["skipped_entries"] if groups.my_rank() == weight.ranks[0] else 0
+                entries.get(state, weight, "skipped_entries").fill_(skipped)
 
     def stats(self, context: Context) -> dict[Weight, Counts]:
         stats = {}

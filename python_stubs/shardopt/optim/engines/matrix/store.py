@@ -130,6 +130,14 @@ class Store:
                 except (RuntimeError, TypeError, ValueError):
                     raise _unusable((weight, name), "is not a count") from None
 
+    def vacate(self, state: State) -> None:
+        """Moves our tensors to the host, under whichever keys they are. `restore` undoes it."""
+        ours = {id(ref()) for ref, _ in self._known.values()}
+        for entry in (own for own in state.values() if isinstance(own, dict)):
+            for name, value in entry.items():
+                if isinstance(value, Tensor) and id(value) in ours and not value.is_meta:
+                    entry[name] = value.cpu()
+
     def drop_foreign(self, state: State, weight: Weight) -> None:
         """Leaves only the tensors that a load may write to."""
         names = self.names[weight]

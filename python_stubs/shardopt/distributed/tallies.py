@@ -1,0 +1,48 @@
+"""Combines a few integers for each weight over its ranks, with no table of weights by ranks."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shardopt.distributed import groups
+from shardopt.distributed.roster import Roster
+from shardopt.distributed.weights import Weight
+
+Tallies = Mapping[Weight, Sequence[int]]
+
+
+def _reduced(roster: Roster, own: Tallies, op: Any) -> Tallies:
+    reduced = {}
+    for (ranks, _), exchange in sorted(roster.exchanges.items()):
+        rows = [own[weight] for weight in exchange.weights]
+        if rows and len(ranks) > 1:
+            table = torch.tensor(rows, device=exchange.weights[0].collective_device)
+            dist.all_reduce(table, op, groups.group_for(ranks))
+            rows = table.tolist()
+        reduced.update(zip(exchange.weights, rows, strict=True))
+    return reduced
+
+
+def sums(roster: Roster, own: Tallies) -> Tallies:
+    """Collective."""
+    return _reduced(roster, own, dist.ReduceOp.SUM)
+
+
+def maxima(roster: Roster, own: Tallies) -> Tallies:
+    """Collective."""
+    return _reduced(roster, own, dist.ReduceOp.MAX)
+
+
+def gather_some(roster: Roster, own: Mapping[Weight, Any]) -> dict[Weight, dict[int, Any]]:
+    """What each weight's ranks say of it, by their index, where few have a say. Collective."""
+    told: dict[Weight, dict[int, Any]] = {}
+    for (ranks, _), exchange in sorted(roster.exchanges.items()):
+        weights = exchange.weights
+        told |= {weight: {} for weight in weights}
+        said = {index: own[weight] for index, weight in enumerate(weights) if weight in own}
+        for rank, replies in enumerate(groups.gather(ranks, said)):
+            for index, reply in replies.items():
+                told[weights[index]][rank] = reply
+    return told
