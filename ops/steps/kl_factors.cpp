@@ -6,6 +6,9 @@
 #include <ATen/ops/mul.h>
 #include <ATen/ops/sum.h>
 
+#include <algorithm>
+#include <utility>
+
 #include "ops/tensors.h"
 
 namespace shardopt::ops::steps {
@@ -37,7 +40,8 @@ Sides sides_of(const Stack& stack, at::TensorList bases, double eps) {
     sides.push_back(
         {dim + 1, stack.each_dim("factor")[dim], bases[dim], eigenvalues, scales.view(shape)});
   }
-  std::ranges::stable_sort(sides, {}, [](const Side& side) { return side.basis.numel(); });
+  std::ranges::sort(sides, {},
+                    [](const Side& side) { return std::pair(side.basis.numel(), side.dim); });
   return sides;
 }
 
