@@ -12,7 +12,8 @@ CXX_FILES := $(shell find $(CXX_DIRS) -name '*.cpp' -o -name '*.h' -o -name '*.c
 FRAMEWORKS ?= $(patsubst tests/frameworks/%/requirements.txt,%,$(wildcard tests/frameworks/*/requirements.txt))
 
 .PHONY: build configure-tests train test test-full test-integrations sanitize estimate \
-	benchmark benchmark-full benchmark-ops dist lint format clean
+	benchmark benchmark-full benchmark-ops benchmark-recipes benchmark-scale \
+	dist lint format clean
 
 build: $(BUILD)/installed
 	cmake --build $(BUILD)
@@ -26,21 +27,36 @@ train: build
 
 test: SELECTION := -m 'not full'
 test-full: SELECTION :=
+test-full: THEN = $(if $(ARGS),,$(MAKE) test-integrations FRAMEWORKS='deepspeed models')
 test test-full: configure-tests $(VENV)/test.group $(VENV)/heavyball3
 	cmake --build $(BUILD) --target kernel_tests emulation
 	$(BUILD)/tests/kernels/kernel_tests --gtest_brief=1
 	OMP_WAIT_POLICY=passive python -m pytest $(SELECTION) $(ARGS)
+	$(THEN)
 
 test-integrations: build $(FRAMEWORKS:%=$(VENV)/frameworks/%/installed)
 	set -e; for name in $(FRAMEWORKS); do \
 		$(VENV)/frameworks/$$name/bin/python -m pytest tests/frameworks/$$name $(ARGS); done
 
-sanitize: $(VENV)/build.group
+# The ops and the fused steps run from Python, on a copy of the package with the sanitized library.
+# Python is not instrumented, so the runtime is preloaded, and never frees all that it allocates.
+SANITIZED := build/sanitize/package
+SANITIZED_TESTS := tests/ops $(patsubst %,tests/optim/test_%.py,\
+	algorithms descent muon_in_16_bits odd_tensors options recipes recovery stacks)
+sanitize: build $(VENV)/test.group $(VENV)/heavyball3
 	cmake -GNinja -S . -B build/sanitize -DSHARDOPT_TESTS=ON -DSHARDOPT_SANITIZE=ON \
 		-DSHARDOPT_CUDA=OFF -DCMAKE_BUILD_TYPE=None \
-		-DTORCH_ROOT=$$(python -c 'import torch; print(torch.__path__[0])')
+		-DTORCH_ROOT=$$(python -c 'import torch; print(torch.__path__[0])') \
+		-DTORCH_VERSION=$$(python -c 'import torch; print(torch.__version__)')
 	cmake --build build/sanitize --target kernel_tests
 	build/sanitize/tests/kernels/kernel_tests --gtest_brief=1
+	rm -rf $(SANITIZED) && mkdir $(SANITIZED) && cp -RL python_stubs/shardopt $(SANITIZED)
+	rm -r $(SANITIZED)/shardopt/lib
+	cmake --install build/sanitize --prefix $(SANITIZED)/shardopt/lib
+	PYTHONPATH=$(abspath $(SANITIZED)) SHARDOPT_BUILD_DIR=build/sanitize OMP_WAIT_POLICY=passive \
+		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 python -m pytest --capture=sys -m 'not full' -k 'not compile' \
+		$(SANITIZED_TESTS) $(ARGS)
 
 estimate: configure-tests
 	cmake --build $(BUILD) --target emulation
@@ -53,6 +69,12 @@ benchmark benchmark-full: build $(VENV)/peers.group $(VENV)/heavyball3
 
 benchmark-ops: build
 	python -m benchmarks.ops $(ARGS)
+
+benchmark-recipes: build
+	python -m benchmarks.recipes $(ARGS)
+
+benchmark-scale: build
+	python -m benchmarks.scale $(ARGS)
 
 dist: $(VENV)/dist.group
 	python -m build --no-isolation
