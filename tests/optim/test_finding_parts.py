@@ -74,7 +74,11 @@ class Talkative(Stacked):
         return super().project(x)
 
 
-@pytest.mark.parametrize("cls", [Shuffled, ShuffledWeight, Opaque])
+class Abstract(Stacked):
+    forward = None
+
+
+@pytest.mark.parametrize("cls", [Shuffled, ShuffledWeight, Opaque, Abstract])
 def test_an_uncertain_layout_is_left_whole_and_says_so(cls):
     row = shardopt.optim.Muon(cls(), split_fused=True, per_head=True).describe()["qkv.weight"]
     assert row.matrices == [(48, WIDTH)]

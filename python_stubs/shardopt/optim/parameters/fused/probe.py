@@ -227,7 +227,8 @@ class Probe:
             key = *_traits(entry), *_traits(weight.owner), path, weight[1], weight.shape
             key += parts, ways, to_heads
             if key not in self._known:
-                with _undisturbed():
+                self._known[key] = None
+                with _undisturbed(), contextlib.suppress(Exception):  # not all can be copied
                     self._known[key] = self._run(entry, weight, parts, ways, to_heads)
             if cut := self._known[key]:
                 return cut._replace(repeats=cut.repeats * ways)
