@@ -27,7 +27,7 @@ def train(options: argparse.Namespace) -> tuple[Any, Any]:
     )
     accelerator = Accelerator(fsdp_plugin=fsdp, cpu=not torch.cuda.is_available())
     model = load_model(options).train()
-    optimizer = make_optimizer(model)  # before the model is sharded
+    optimizer = make_optimizer(model, options.lr, options.weight_decay)  # before it is sharded
     text: Any = load_text(options)
     batches = DataLoader(text, options.batch // accelerator.num_processes)
     model, optimizer, batches = accelerator.prepare(model, optimizer, batches)

@@ -13,11 +13,16 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import shardopt
 
+RATE = 3e-4
+
 
 def parse_options(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="Fine-tunes GPT-2 on Python's documentation.")
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--frozen-blocks", type=int, default=0)
+    parser.add_argument("--lora-rank", type=int, default=0, help="train only adapters; needs peft")
+    parser.add_argument("--lr", type=float, default=RATE)
+    parser.add_argument("--weight-decay", type=float, default=0.0)
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--batch", type=int, default=12, help="over all the ranks")
     parser.add_argument("--context", type=int, default=128)
@@ -30,7 +35,14 @@ def parse_options(arguments: Sequence[str] | None = None) -> argparse.Namespace:
 def load_model(options: argparse.Namespace) -> Any:
     no_dropout = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
     model = AutoModelForCausalLM.from_pretrained(options.model, use_cache=False, **no_dropout)
-    model.transformer.h[: options.frozen_blocks].requires_grad_(False)
+    blocks = model.transformer.h
+    if options.lora_rank:
+        from peft import LoraConfig, get_peft_model  # noqa: PLC0415
+
+        torch.manual_seed(0)  # the same adapters on every rank
+        config = LoraConfig(task_type="CAUSAL_LM", r=options.lora_rank, fan_in_fan_out=True)
+        model = get_peft_model(model, config)
+    blocks[: options.frozen_blocks].requires_grad_(False)
     return model
 
 
@@ -45,19 +57,18 @@ def load_text(options: argparse.Namespace) -> list[dict[str, Tensor]]:
     return [{"input_ids": window, "labels": window} for window in windows]
 
 
-def make_optimizer(model: Any) -> Optimizer:
-    tables, fused, others = [], [], []
-    for name, param in model.named_parameters():  # which lists the tied head once, as `wte`
-        if name.endswith(("wte.weight", "wpe.weight")):
-            tables.append((name, param))
-        elif name.endswith("c_attn.weight"):
-            fused.append((name, param))
-        else:
-            others.append((name, param))
+def make_optimizer(model: Any, lr: float = RATE, weight_decay: float = 0.0) -> Optimizer:
+    """The embeddings go to AdamW, and Q, K and V are three matrices, in LoRA's factor too."""
+    named = [(name, param) for name, param in model.named_parameters() if param.requires_grad]
     groups: list[dict[str, Any]] = [
-        {"params": tables, "algorithm": "adamw"},
-        # Conv1D keeps its weight as (in, out), so Q, K and V lie side by side along dimension 1.
-        {"params": fused, "split": (1, [model.config.n_embd] * 3)},
-        {"params": others},
+        {"params": [(name, param) for name, param in named if param.ndim > 1]},
+        {"params": [(name, param) for name, param in named if param.ndim < 2], "weight_decay": 0.0},
     ]
-    return shardopt.optim.SOAP(groups, lr=3e-4, max_precond_dim=1024)
+    return shardopt.optim.SOAP(
+        [group for group in groups if group["params"]],
+        lr=lr,
+        weight_decay=weight_decay,
+        max_precond_dim=1024,
+        roles=model,
+        split_fused=True,
+    )

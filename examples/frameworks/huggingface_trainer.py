@@ -26,13 +26,16 @@ class SoapTrainer(Trainer):  # type: ignore[misc]
 
     def create_optimizer(self, model: Any = None) -> Optimizer:
         if self.optimizer is None:
-            self.optimizer = make_optimizer(self.model if model is None else model)
+            model = self.model if model is None else model
+            self.optimizer = make_optimizer(model, self.args.learning_rate, self.args.weight_decay)
         return self.optimizer
 
 
 def train(options: argparse.Namespace, **fsdp_config: Any) -> Trainer:
     arguments = TrainingArguments(
         options.checkpoints,
+        learning_rate=options.lr,
+        weight_decay=options.weight_decay,
         max_steps=options.steps,
         save_steps=options.steps // 2,
         logging_steps=1,

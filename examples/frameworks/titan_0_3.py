@@ -33,6 +33,7 @@ class Text(Windows, BaseDataLoader):  # type: ignore[misc]
 
 def _with_soap(config: Any) -> Any:
     options = {"lr": 3e-3, "weight_decay": 0.1, "precondition_frequency": 5, "max_precond_dim": 512}
+    options["split_fused"] = True
     soap = ParamGroupConfig(pattern=".*", optimizer_name="SOAP", optimizer_kwargs=options)
     config.optimizer = Optimizers.Config(param_groups=[soap])
     config.tokenizer, config.dataloader = Bytes.Config(), Text.Config()

@@ -28,6 +28,7 @@ class Result(NamedTuple):
     halfway: dict  # checksums of the optimizer's state, as the step after the checkpoint found it
     stats: dict
     matrices: dict
+    rates: set  # each group's first rate, and its decay
 
 
 @contextlib.contextmanager
@@ -116,4 +117,6 @@ def train(example, options, **extras):
     weights = {name: _checksum(param) for name, param in named.items()}
     state = optimizer.named_state_dict()["state"]
     matrices = {key: len(entry.get("counts", ())) // 3 for key, entry in state.items()}
-    return Result(held_out_loss(model, options), weights, halfway, optimizer.stats(), matrices)
+    rates = {(g.get("initial_lr", g["lr"]), g["weight_decay"]) for g in optimizer.param_groups}
+    loss = held_out_loss(model, options)
+    return Result(loss, weights, halfway, optimizer.stats(), matrices, rates)

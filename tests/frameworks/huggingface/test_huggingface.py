@@ -101,15 +101,27 @@ def as_in_the_docs(options):
         return runs.with_trainer(options)
 
 
-def test_the_docs_trainer_reads_the_roles_from_the_module(tiny, checkpoints):
-    options = runs.options_for(tiny, f"--checkpoints={checkpoints}")
-    matrices = check_resuming(as_in_the_docs, options, (2,)).matrices
-    assert matrices["transformer.wte.weight"] == 0
-    assert matrices["transformer.h.0.mlp.c_fc.weight"] == 1
+@pytest.mark.parametrize("example", [as_in_the_docs, runs.with_trainer])
+def test_the_trainer_reads_the_module_and_its_arguments(example, tiny, checkpoints):
+    arguments = "--lr=0.002", "--weight-decay=0.03", f"--checkpoints={checkpoints}"
+    result = check_resuming(example, runs.options_for(tiny, *arguments), (2,))
+    assert result.rates == {(0.002, 0.03), (0.002, 0.0)}
+    assert result.matrices["transformer.wte.weight"] == 0
+    assert result.matrices["transformer.h.0.mlp.c_fc.weight"] == 1
+    assert result.matrices["transformer.h.0.attn.c_attn.weight"] == 3
+
+
+@pytest.mark.parametrize("example", [runs.with_trainer, runs.with_accelerate])
+def test_distilgpt2_learns_and_resumes_with_lora(example, checkpoints):
+    arguments = "--lora-rank=4", "--lr=0.003", f"--checkpoints={checkpoints}"
+    matrices = check_resuming(example, runs.options_for(REAL, *arguments), (2,)).matrices
+    factors = sorted((name.partition(".attn.")[2], count) for name, count in matrices.items())
+    wanted = [("c_attn.lora_A.default.weight", 1), ("c_attn.lora_B.default.weight", 3)]
+    assert factors == sorted(6 * wanted)
 
 
 def with_adagrad(options):
-    def make(model):
+    def make(model, *_):
         return shardopt.distribute(torch.optim.Adagrad)(model.parameters(), lr=1e-3)
 
     with mock.patch.object(huggingface_trainer, "make_optimizer", make):

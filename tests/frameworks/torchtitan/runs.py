@@ -21,6 +21,7 @@ class Result(NamedTuple):
     optimizers: list  # each one's class and groups
     keeps_gradients: bool
     loaded: dict  # the optimizers' whole state, just after a resume
+    matrices: dict  # of the weights that are ours
 
 
 def container(entries):
@@ -97,10 +98,12 @@ def train(name, folder, entries=None, resume_from=None, layers=2, **degrees):
     trainer.close()
     parts = trainer.metrics_processor.model_parts
     params = {WRAPPERS.sub("", n): p for part in parts for n, p in part.named_parameters()}
+    ours = [own for own in optimizers if hasattr(own, "describe")]
     return Result(
         losses,
         {n: p.detach().full_tensor() for n, p in params.items()},
         list(map(_describe, optimizers)),
         all(p.grad is not None for p in params.values()),
         loaded,
+        {n: row.matrices for own in ours for n, row in own.describe().items()},
     )

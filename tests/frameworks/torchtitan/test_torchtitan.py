@@ -48,10 +48,15 @@ def names_with(result, option, value):
     return {name for group in groups if group.get(option) == value for name in group["param_names"]}
 
 
+def _matrices(result, layer):
+    return next(own for name, own in result.matrices.items() if f".{layer}." in name)
+
+
 def test_llama_under_fsdp2_with_tensor_parallelism(tmp_path):
     whole = resumes_exactly(4, "llama", tmp_path, **TP)
     assert [name for name, _ in whole[0].optimizers] == ["SOAP"]
     assert names_with(whole[0], "algorithm", "adamw") == {"tok_embeddings.weight", "lm_head.weight"}
+    assert _matrices(whole[0], "wqkv") == [(256, 256)] * 3
     resumes_on_two_ranks("llama", tmp_path, whole, 1e-4, **NO_TP)
 
 
@@ -61,6 +66,7 @@ def test_mixture_of_experts_under_expert_parallelism(tmp_path):
     assert len(stacks) >= 2
     for name, ndim in stacks.items():
         assert name in names_with(whole[0], "batch_dims", ndim - 2)
+    assert [len(_matrices(whole[0], name)) for name in ("wq", "wkv_a", "wkv_b")] == [2, 2, 2]
     resumes_on_two_ranks("experts", tmp_path, whole, 5e-3, **EP)
 
 
@@ -112,6 +118,26 @@ def options_reach_the_constructors():
     assert {group["algorithm"] for group in rest.param_groups} == {"soap"}
 
 
+def the_parts_of_wqkv_are_what_it_gives_as_queries_keys_and_values():
+    on_cpu.install()
+    from torchtitan.models.common import Linear, attention
+
+    cls = attention.FusedQKVLinear if OLD else attention.QKVLinear
+    wqkv = Linear.Config(in_features=10, out_features=(6 + 2 + 2) * 4)
+    layer = cls.Config(head_dim=4, n_heads=6, n_kv_heads=2, wqkv=wqkv).build()
+    x, weight = torch.randn(*[1] * OLD, 3, 10), layer.wqkv.weight
+    for options, counts in (({}, [1]), ({"per_head": True}, [10]), ({"split_fused": True}, [3])):
+        (optimizer,) = container([(".*", "Muon", options)]).build(model_parts=[layer]).optimizers
+        assert [len(row.matrices) for row in optimizer.describe().values()] == counts
+    optimizer.state_dict()
+    (units,) = optimizer._planner.plan.engine.roster.units.values()
+    for index, unit in enumerate(units):
+        unit.box.of(nn.init.zeros_(weight).data).normal_()
+        outputs = layer(x)
+        assert outputs[index].all()
+        assert [bool(own.any()) for own in outputs] == [other == index for other in range(3)]
+
+
 def mistakes_are_named():
     for name in ("Soap", "heavyball.Soap", "heavyball.utils"):
         with pytest.raises(ValueError, match=f"optimizer_name is '{name}' but must be one of"):
@@ -142,6 +168,7 @@ def the_pages_sample_runs():
     "check",
     [
         options_reach_the_constructors,
+        the_parts_of_wqkv_are_what_it_gives_as_queries_keys_and_values,
         mistakes_are_named,
         an_unknown_release_is_refused,
         the_pages_sample_runs,

@@ -13,7 +13,7 @@ from shardopt.optim.options import Group, RoleOptions, names_of
 from shardopt.optim.parameters.roles import torchtitan_roles
 
 HEAVYBALL = "heavyball."
-GROUP_OPTIONS = tuple(names_of(RoleOptions))
+GROUP_OPTIONS = (*names_of(RoleOptions), "num_heads")
 # They choose among the kernels of torch's optimizers, and change no result.
 IMPLEMENTATION_OPTIONS = ("fused", "foreach")
 
@@ -37,8 +37,13 @@ def _ours(
     for pair in named:
         members[tuple(roles.get(pair[1], {}).items())].append(pair)
     given = {key: value for key, value in options.items() if key in GROUP_OPTIONS}
-    groups = [dict(role) | given | {"params": pairs} for role, pairs in members.items()]
+    plain: Group = {}
     rest = {k: v for k, v in options.items() if k not in GROUP_OPTIONS + IMPLEMENTATION_OPTIONS}
+    if options.get("split_fused") or options.get("per_head"):
+        # The module is read for the parts alone, so every group spells its role out.
+        plain = {"algorithm": name.lower(), "batch_dims": 0}
+        rest["roles"] = next(part for part in parts if named[0][1] in set(part.parameters()))
+    groups = [plain | dict(role) | given | {"params": pairs} for role, pairs in members.items()]
     build_ours: Callable[..., Optimizer] = optim.BUILT_IN[name]
     return build_ours(groups, **rest)
 
