@@ -37,7 +37,7 @@ def load_model(options: argparse.Namespace) -> Any:
     model = AutoModelForCausalLM.from_pretrained(options.model, use_cache=False, **no_dropout)
     blocks = model.transformer.h
     if options.lora_rank:
-        from peft import LoraConfig, get_peft_model  # noqa: PLC0415
+        from peft import LoraConfig, get_peft_model
 
         torch.manual_seed(0)  # the same adapters on every rank
         config = LoraConfig(task_type="CAUSAL_LM", r=options.lora_rank, fan_in_fan_out=True)

@@ -7,7 +7,7 @@ import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -128,7 +128,6 @@ def _plain(source: str, path: Path, trust_remote_code: bool) -> nn.Module:
     with _folder_with(CONFIG, settings) as folder:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     saved = (getattr(transformers, name, None) for name in config.architectures or ())
-    model: nn.Module
     with torch.device("meta"):
         if cls := next((c for c in saved if getattr(c, "config_class", 0) is type(config)), None):
             model = cls(config)
@@ -137,7 +136,7 @@ def _plain(source: str, path: Path, trust_remote_code: bool) -> nn.Module:
             is_causal &= type(config) not in transformers.MODEL_FOR_MASKED_LM_MAPPING
             auto = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
             model = auto.from_config(config, trust_remote_code=False)
-    return model
+    return cast(nn.Module, model)
 
 
 def build(source: str, trust_remote_code: bool) -> nn.Module:

@@ -64,7 +64,7 @@ def _blocks(part: Part, limit: int, period: int) -> list[Part]:
 
 
 def _split_parts(shape: Shape, split: Sequence[Any]) -> tuple[int, list[Part]]:
-    dim, sizes, repeats = (*split, 1)[:3]
+    dim, sizes, repeats = split[0], split[1], split[2] if len(split) > 2 else 1
     is_dim = -len(shape) <= dim < len(shape)
     if not is_dim or sum(sizes) * repeats != shape[dim] or min(*sizes, repeats) < 1:
         raise ValueError(

@@ -39,8 +39,8 @@ LATENT_QUERY, LATENT_DOWN, LATENT_UP = "q_b_proj|wq_b|q_proj|wq", "w?kv_a.*", "w
 # Their fused weight has the values before the keys.
 VALUES_FIRST = re.compile("CodeGen|Moss")
 
-HEAD_SIZES = ("qk_head_dim", "head_k_dim", "head_dim", "head_size", "attention_head_size")
-HEAD_SIZES += ("d_head", "dim_head", "dim_per_head", "key_value_proj_dim", "head_dimension")
+HEAD_SIZES = ["qk_head_dim", "head_k_dim", "head_dim", "head_size", "attention_head_size"]
+HEAD_SIZES += ["d_head", "dim_head", "dim_per_head", "key_value_proj_dim", "head_dimension"]
 VALUE_HEAD_SIZES = ("v_head_dim", "head_v_dim")
 HEAD_COUNTS = ("num_heads", "n_heads", "n_head", "num_attention_heads", "heads", "nhead")
 
@@ -104,9 +104,9 @@ class Layouts:
     def of(self, weight: Projection) -> Layout | None:
         """None for a weight that is neither fused nor made of heads."""
         if isinstance(weight.module, nn.MultiheadAttention):
-            names = QKV if weight.attribute == "in_proj_weight" else (_separate(weight) or UNNAMED,)
+            given = QKV if weight.attribute == "in_proj_weight" else (_separate(weight) or UNNAMED,)
             size, heads = weight.module.embed_dim, weight.module.num_heads
-            return Layout(0, tuple(Part(name, size, heads) for name in names))
+            return Layout(0, tuple(Part(name, size, heads) for name in given))
         if layout := self._latent(weight):
             return layout
         if re.fullmatch(LATENT_DOWN, weight.name) and not weight.name.startswith("kv_attn"):

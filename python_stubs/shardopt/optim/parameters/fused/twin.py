@@ -64,9 +64,9 @@ def _argument(name: str, x: Tensor, experts: int) -> Any:
 def calls_of(twin: nn.Module, widths: Sequence[int], experts: int) -> Iterator[Callable[[], Any]]:
     """Ways to call it on zeros. Most fail, since each module wants its own shapes."""
     spread = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
-    _, *others = list(inspect.signature(twin.forward).parameters.values()) or [None]
-    required = [p.name for p in others if p and p.default is p.empty and p.kind not in spread]
-    crossing = [p.name for p in others if p and SECOND_INPUT.fullmatch(p.name)]
+    others = list(inspect.signature(twin.forward).parameters.values())[1:]
+    required = [p.name for p in others if p.default is p.empty and p.kind not in spread]
+    crossing = [p.name for p in others if SECOND_INPUT.fullmatch(p.name)]
     for names in dict.fromkeys([tuple(required), (*required, *crossing)]):
         for n in widths:
             tokens = experts if experts > 1 else TOKENS
