@@ -15,6 +15,8 @@ from torch.distributed.tensor import DTensor
 from shardopt._torch_private import local_of
 from shardopt.distributed import devices, groups
 from shardopt.distributed.weights import Weight
+from shardopt.optim.batch import Descent
+from shardopt.optim.engines.matrix.monitor import ALARMS
 from shardopt.optim.optimizer import ShardedOptimizer
 from shardopt.optim.options import POSITIVE, Rule
 from shardopt.optim.parameters.fused.attention import Attention, Rows, attention_in
@@ -282,5 +284,7 @@ def _scale(target: _Target, factors: Tensor, largest: Tensor) -> None:
         noise = largest.to(weight.device).view(torch.int32).sum()
         place = [target.seed, *piece.box.first_and_strides(weight.shape)]
         excess = value * (1 - factors[places])
-        torch.ops.shardopt_local.descend_([value], [excess], 1.0, None, 0.0, [0], place, noise)
+        unread = value.new_empty(len(ALARMS), dtype=torch.bool)  # nothing overflows as it shrinks
+        descent = Descent(1.0, None, 0.0, [0], place, noise, False, unread, [0])
+        torch.ops.shardopt_local.descend_([value], [excess], *descent)
     torch.autograd.graph.increment_version(weight.param)
