@@ -188,6 +188,8 @@ def refusals(engine: Any, optimizer: object) -> Iterator[str]:
             "tensor parallelism (autotp_size, or an mpu), which shows a slice of a matrix as if it "
             "were all of it. Use ZeRO alone, or PyTorch's tensor parallelism without DeepSpeed"
         )
+    if getattr(engine, "_has_autoep_layers", bool)() and _has_parallel_experts(engine):
+        yield "AutoEP, which shows some of a stack of experts as if they were all. Leave it out"
     if not is_zero(engine):
         return
     config = engine._config.zero_config

@@ -11,7 +11,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import shardopt
-from shardopt.check.model import Layer, Spec
+from shardopt.check.model import Layer, Spec, gradient
 from shardopt.check.pool import Pools
 from tests.frameworks.deepspeed import runs
 from tests.frameworks.deepspeed.runs import (
@@ -30,6 +30,7 @@ from tests.support.training import OURS, assert_same
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 FP32_GRADIENTS = {"data_types": {"grad_accum_dtype": "fp32"}}
 ACCUMULATION = {"gradient_accumulation_steps": 2}
+AUTOCAST = {"enabled": True, "dtype": "float16"}
 GIVEN = ["module", "named", "bare", "groups", "bare groups"]
 
 
@@ -129,6 +130,8 @@ SETTINGS = {
     "fp32 gradients at stage 2": Run(dtype="bf16", given="groups", config=FP32_GRADIENTS),
     "round robin": Run(dtype="bf16", given="groups", zero={"round_robin_gradients": True}),
     "aligned parameters": Run(dtype="bf16", given="groups", zero={"parameter_alignment": True}),
+    "autocast": Run(given="groups", config={"torch_autocast": AUTOCAST | {"dtype": "bfloat16"}}),
+    "autocast with a scaler": Run(stage=3, config={"torch_autocast": AUTOCAST}),
     "scattered gradients": Run(given="groups", zero={"contiguous_gradients": False}),
 }
 
@@ -166,6 +169,21 @@ def with_engine(function, run, *args):
             return function(deepspeed, engine, optimizer, run, *args)
         finally:
             engine.destroy()
+
+
+def overflowing(deepspeed, engine, optimizer, run):
+    advance(engine, run, range(2))
+    engine.backward(engine(7) * (torch.inf if dist.get_rank() else 1))
+    engine.step()
+    advance(engine, run, range(2, STEPS))
+    return weights_of(deepspeed, engine.module)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_step_that_deepspeed_skips_leaves_no_trace(stage):
+    run = Run(stage=stage, given="groups")
+    wanted = ranks.run(1, runs.by_itself, run)[0].weights
+    assert_same(ranks.run(2, with_engine, overflowing, run), wanted)
 
 
 def offloaded_between_steps(deepspeed, engine, optimizer, run):
@@ -314,12 +332,13 @@ REFUSED = {
         stage=3, zero={"offload_optimizer": {"device": "cpu", "super_offload": True}}
     ),
     "zenflow": Run(zero=OFFLOAD | {"zenflow": {}}),
+    "reflow": Run(stage=3, dtype="bf16", zero=OFFLOAD | {"reflow": {}}),
     "elastic_checkpoint": Run(zero={"elastic_checkpoint": True}),
     "pipeline_loading_checkpoint": Run(stage=3, zero={"pipeline_loading_checkpoint": True}),
     "deepcompile": Run(stage=1, config={"compile": {"deepcompile": True}}),
     "compute_grad_norm=false": Run(
         zero={"compute_grad_norm": False},
-        config={"torch_autocast": {"enabled": True, "dtype": "float16"}},
+        config={"torch_autocast": AUTOCAST},
     ),
     "own Muon": Run("Muon", config={"optimizer": {"type": "Muon", "params": {}}}),
 }
@@ -333,6 +352,34 @@ def refused(setting):
 @pytest.mark.parametrize("setting", REFUSED)
 def test_a_setting_that_cannot_be_right_is_refused_by_name_at_the_start(setting):
     ranks.run(2, refused, setting)
+
+
+def with_experts(is_wrapped):
+    """Every rank has every expert. The gradients are chosen, so the router has no say in them."""
+    with as_under_torchrun() as deepspeed:
+        from deepspeed.moe.layer import MoE
+        from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer
+
+        torch.manual_seed(0)
+        model = MoE(4, nn.Linear(4, 4), num_experts=2, ep_size=1)
+        named = list(model.named_parameters())
+        model.forward = lambda step: sum((p * gradient(n, p.shape, step)).sum() for n, p in named)
+        groups = {"params": list(model.parameters()), "name": "all"}
+        groups = split_params_into_different_moe_groups_for_optimizer(groups)
+        optimizer = shardopt.optim.Kron(groups, lr=0.01, roles=model)
+        if is_wrapped:
+            config = Run().full_config()
+            engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+            advance(engine, Run(), range(STEPS))
+        for step in () if is_wrapped else range(STEPS):
+            model(step).backward()
+            optimizer.step()
+            model.zero_grad()
+        return weights_of(deepspeed, model)
+
+
+def test_moe_groups():
+    assert_same(on_new_ranks(2, with_experts, True), ranks.run(1, with_experts, False)[0])
 
 
 def with_slices():
