@@ -2,8 +2,7 @@
 
 import argparse
 import copy
-import os
-import sys
+import tempfile
 from collections.abc import Sequence
 
 import torch
@@ -67,7 +66,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    main()
-    dist.destroy_process_group()
+    with tempfile.TemporaryDirectory() as directory:
+        dist.init_process_group("gloo", f"file://{directory}/store", rank=0, world_size=1)
+        main()
+        dist.destroy_process_group()
