@@ -37,11 +37,10 @@ def real_load(replicas, shapes=SHAPES):
     (exchange,) = optimizer._planner.plan.engine.roster.exchanges.values()
     out = [p.buffer for routes in exchange.buckets for p in (routes.to_owner, routes.to_shard)]
     back = [p.buffer for routes in exchange.buckets for p in (routes.from_shard, routes.from_owner)]
-    storages = [
-        t.untyped_storage() for t in (*out, *back, *(w[0] for w in exchange.wholes.values()))
-    ]
+    wholes = [own[0] for bucket in exchange.buckets for own in bucket.wholes.values()]
+    storages = [t.untyped_storage() for t in (*out, *back, *wholes)]
     return {
-        "units": len(exchange.wholes),
+        "units": len(wholes),
         "state_bytes": sum(own["local_state_bytes"] for own in optimizer.stats().values()),
         "buffer_bytes": sum({s.data_ptr(): s.nbytes() for s in storages}.values()),
         "sent_bytes": sum(map(len, out)),

@@ -98,7 +98,8 @@ def check_reports(reports: Mapping[int, Report]) -> None:
     taken = {pair: None for own in reports.values() for pair in own.actions.items()}
     for action, ranks in taken:
         did = [rank for rank, own in reports.items() if action in own.actions]
-        if others := [rank for rank in ranks or reports if rank in reports and rank not in did]:
+        idle = reports.keys() - did
+        if others := [rank for rank in ranks or reports if rank in idle]:
             raise disunited(action, did, _ranks(others))
     check_options({rank: report.options for rank, report in reports.items()})
 

@@ -2,40 +2,45 @@
 
     shards --all-to-all--> whole units on their owners --work--> results --all-to-all--> shards
 
-While the owners work on one bucket, the next is arriving and the last is going back.
+While the owners work on one bucket, the next is arriving and the last is going back. Where
+a piece has many replicas, they all-gather its results: see routes.py.
 """
 
 import enum
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from shardopt._torch_private import assert_on_device
-from shardopt.distributed import agreement, devices, groups, plan
+from shardopt.distributed import agreement, buffers, devices, groups, plan
 from shardopt.distributed.agreement import Report, StepError, Terms
-from shardopt.distributed.holders import Holders
+from shardopt.distributed.buffers import Bucket, Cargo, Gathering, Parcel, Pieces
+from shardopt.distributed.formats import Formats
 from shardopt.distributed.plan import Unit
 from shardopt.distributed.presence import Presence
-from shardopt.distributed.routes import Parcel, Routes, Transfer, aligned, typed
+from shardopt.distributed.routes import Network, Routes, flag_count
+from shardopt.distributed.spread import Spreads
 from shardopt.distributed.weights import Weight
-
-BUCKETS_IN_FLIGHT = 3
-# Vendor libraries round differently at different alignments, so every unit gets the same.
-UNIT_ALIGNMENT = 64
 
 # For each channel, a view of each of this rank's pieces of a weight. None stands for zeros.
 Inputs = Sequence[Sequence[Tensor] | None]
 
-# The first signal of a rank that is not stepping. Otherwise it is the digest of its options.
-HALT = 0
+# The first signal of a rank that is not stepping, and of one that needs other formats. Otherwise it
+# is the digest of its options.
+HALT, REFORMAT = 0, -1
 REFUSED_ON_A_GPU = (
-    "the optimizer step was refused on a rank, or its options, such as lr, differ between the ranks"
+    "the optimizer step was refused on a rank, or its options, such as lr, differ between the "
+    "ranks, or the dtype of a gradient has changed on only some"
+)
+UNFIT_ON_A_GPU = (
+    "the dtype of a gradient, or communication_dtype, has changed on only some ranks. Change it on "
+    "all at the same step, or set grad_dtype = None on the parameters before the first step."
 )
 
 
@@ -59,7 +64,7 @@ class Job(Protocol):
     def work(self, units: Mapping[Unit, Sequence[Tensor]]) -> Status:
         """Gets each channel of each unit whole, and leaves the result in the first."""
 
-    def deliver(self, results: Sequence[tuple[Transfer, Tensor]]) -> None:
+    def deliver(self, results: Cargo) -> None:
         """Takes the results for boxes of this rank's pieces."""
 
 
@@ -78,21 +83,13 @@ class Outcome:
             self.failure, self.status = error, self.status | Status.FAILED
 
 
-class Views(NamedTuple):
-    """Where a bucket's transfers lie in the whole units."""
-
-    own: list[Tensor]
-    from_shard: list[Tensor]
-    to_shard: list[Tensor]
-
-
 class Exchange:
     def __init__(
         self,
         like: Weight,
         weights: Sequence[Weight],
         units: Sequence[Unit],
-        holders: Mapping[str, Holders],
+        spreads: Spreads,
         channels: int,
     ) -> None:
         """`like` has the ranks and the devices of the weights, of which there may be none."""
@@ -103,55 +100,52 @@ class Exchange:
         # On the fake process group, nothing that arrives means anything.
         self._is_dry_run = self.group is not None and dist.get_backend(self.group) == "fake"
         self.has_units = bool(units)
-        count, me = len(self.ranks), self.ranks.index(groups.my_rank())
-        limit = plan.bucket_bytes(self.device) // channels
-        # The first bucket also carries a byte for each weight: whether this rank has an input.
-        self.buckets = [
-            Routes(bucket, holders, me, channels, count, 0 if index else len(weights))
-            for index, bucket in enumerate(plan.fill_buckets(units, count, limit))
-        ]
-        self.channels = channels
-        self.has_buffers = False
+        self.channels, self._holders = channels, spreads.holders
+        self._limit = plan.bucket_bytes(self.device) // channels
+        self._units = plan.fill_buckets(units, len(self.ranks), self._limit)
+        me = self.ranks.index(groups.my_rank())
+        self.owned = [[unit for unit in bucket if unit.owner == me] for bucket in self._units]
+        is_shared = self.group is not None
+        self.formats = Formats(units, is_shared, is_shared and devices.is_batched(self.device))
+        # The first step reads the headers, since a gradient may not have its weight's dtype.
+        self._is_wary = self.formats.has_narrow
+        self._routes = self._route(spreads)
+        teams = {stream.team for routes in self._routes[0] for stream in routes.rounds}
+        self._teams = {
+            team.members: groups.group_for(tuple(self.ranks[i] for i in team.members))
+            for team in sorted(teams)
+        }
+        self._buckets: list[Bucket] = []
+        self._captured: dict[int, list[Bucket]] = {}  # CUDA graphs hold their addresses
         self.terms = Terms()
 
-    def _allocate_parcels(self, device: torch.device) -> None:
-        for slot in range(min(BUCKETS_IN_FLIGHT, len(self.buckets))):
-            sharing = self.buckets[slot::BUCKETS_IN_FLIGHT]
-            shard_side = [p for routes in sharing for p in (routes.to_owner, routes.from_owner)]
-            owner_side = [p for routes in sharing for p in (routes.from_shard, routes.to_shard)]
-            for parcels in (shard_side, owner_side):
-                size = max(sum(parcel.sizes) for parcel in parcels)
-                memory = torch.zeros(size, dtype=torch.uint8, device=device)
-                for parcel in parcels:
-                    parcel.bind(memory)
+    @property
+    def is_needed(self) -> bool:
+        """Otherwise a job can go straight from its gradients to its weights."""
+        return self.group is not None or bool(self.formats.roundings)
 
-    def _allocate_units(self, device: torch.device, channels: int) -> None:
-        def padded(unit: Unit) -> int:
-            return aligned(unit.nbytes, UNIT_ALIGNMENT)
+    def _route(self, spreads: Spreads) -> tuple[list[Routes], Network]:
+        network = Network.of(self._units, spreads, self.formats.agreed, self.channels, self._limit)
+        # The first bucket also carries flags: which weights this rank has an input for.
+        me, flags = self.ranks.index(groups.my_rank()), flag_count(len(self.weights), spreads.ranks)
+        numbered = enumerate(self._units)
+        return [Routes(own, network, me, 0 if i else flags) for i, own in numbered], network
 
-        size = channels * max(sum(map(padded, routes.owned)) for routes in self.buckets)
-        memory = torch.empty(size, dtype=torch.uint8, device=device)
-        self.wholes: dict[Unit, list[Tensor]] = {}
-        for routes in self.buckets:
-            offset = 0
-            for unit in routes.owned:
-                starts = range(offset, offset + channels * padded(unit), padded(unit))
-                dtype = unit.weight.state_dtype
-                self.wholes[unit] = [typed(memory, start, dtype, unit.box) for start in starts]
-                offset = starts.stop
+    @property
+    def buckets(self) -> list[Bucket]:
+        """Their memory is taken when they are first used."""
+        if not self._buckets:
+            self._buckets = buffers.allocate(*self._routes, self.device, self.wire)
+            del self._routes
+        return self._buckets
 
-    @torch.inference_mode(False)
-    def _allocate(self) -> None:
-        def in_wholes(transfers: Sequence[Transfer]) -> list[Tensor]:
-            return [t.box.of(self.wholes[t.unit][t.channel], t.unit.box) for t in transfers]
-
-        self._allocate_parcels(self.wire)
-        self._allocate_units(self.device, self.channels)
-        self.views = {
-            r: Views(*map(in_wholes, (r.own, r.from_shard.transfers, r.to_shard.transfers)))
-            for r in self.buckets
-        }
-        self.has_buffers = True
+    def _reformat(self, gradients: Pieces) -> None:
+        """Collective."""
+        before, votes = dict(self.formats.agreed), self.formats.votes(gradients)
+        ranks = self.ranks[:1] if self._is_dry_run else self.ranks
+        self.formats.follow(groups.reduce(ranks, votes, dist.ReduceOp.MAX, self.wire))
+        if self.formats.agreed != before:
+            self._buckets, self._routes = [], self._route(Spreads(self._holders, len(self.ranks)))
 
     def _start(self, send: Parcel, receive: Parcel) -> dist.Work | None:
         if self.group is None:
@@ -161,38 +155,72 @@ class Exchange:
         )
         return work
 
-    def _send_inputs(self, routes: Routes, inputs: Mapping[Weight, Inputs]) -> dist.Work | None:
-        _copy(routes.to_owner.parts, _read(routes.to_owner.transfers, inputs))
-        return self._start(routes.to_owner, routes.from_shard)
+    def _send_inputs(self, bucket: Bucket, inputs: Sequence[Pieces]) -> dist.Work | None:
+        for cargo, pieces in zip(bucket.sent, inputs, strict=True):
+            _copy(cargo.parts, cargo.within(pieces))
+        return self._start(bucket.to_owner, bucket.from_shard)
 
     def _work(
-        self, routes: Routes, inputs: Mapping[Weight, Inputs], active: set[Weight], job: Job
+        self, bucket: Bucket, inputs: Sequence[Pieces], idle: set[Weight], job: Job
     ) -> Status:
-        views = self.views[routes]
-        _copy(views.from_shard + views.own, routes.from_shard.parts + _read(routes.own, inputs))
-        status = job.work(
-            {unit: self.wholes[unit] for unit in routes.owned if unit.weight in active}
-        )
-        _copy(routes.to_shard.parts, views.to_shard)
+        targets, sources = map(list, bucket.arrivals)
+        for cargo, pieces in zip(bucket.kept, inputs, strict=True):
+            targets += cargo.parts
+            sources += cargo.within(pieces)
+        _copy(targets, sources)
+        units = {unit: own for unit, own in bucket.wholes.items() if unit.weight not in idle}
+        # A job takes a rounded tensor for fp32.
+        widened = {
+            unit: [whole.double() for whole in units[unit]]
+            for unit in (units if self.formats.roundings else ())
+            if unit.weight.state_dtype == torch.float64
+        }
+        status = job.work(units | widened)
+        for unit, wholes in widened.items():
+            units[unit][0].copy_(wholes[0])
+        _copy(bucket.departures.parts, bucket.departures.wholes)
         return status
 
-    def _statuses(self, routes: Routes, waits: bool) -> list[int]:
+    def _statuses(self, bucket: Bucket, waits: bool) -> list[int]:
         """Each rank's, if they are read."""
         reads = self.group is not None and self._reads_headers(waits)
-        return routes.from_owner.signals().tolist() if reads else []
+        return bucket.from_owner.signals().tolist() if reads else []
 
-    def _deliver(self, routes: Routes, active: set[Weight], job: Job) -> None:
+    def _failed(self, bucket: Bucket, waits: bool) -> set[int]:
+        """The owners whose results are not to be used."""
+        statuses = self._statuses(bucket, waits)
+        if not (statuses or self._is_dry_run):
+            signals = bucket.from_owner.signals()
+            assert_on_device(signals.eq(0).all(), "the optimizer step failed on a rank")
+        failed = Status.FAILED.value
+        return {peer for peer, status in enumerate(statuses) if status & failed}
+
+    def _start_gathering(self, own: Gathering) -> dist.Work | None:
+        _copy(own.targets, own.sources)
+        return groups.start_gathering(own.cells, own.own_cell, self._teams[own.team.members])
+
+    def _results(self, bucket: Bucket) -> Iterator[Cargo]:
+        """Collective. Each is to be used before the next is asked for."""
+        yield bucket.results
+        for rounds in bucket.streams:
+            arriving = self._start_gathering(rounds[0])
+            for current, following in itertools.zip_longest(rounds, rounds[1:]):
+                _wait(arriving)
+                arriving = self._start_gathering(following) if following else None
+                yield current.results
+
+    def _deliver(self, bucket: Bucket, idle: set[Weight], job: Job, outcome: Outcome) -> None:
         if self.group is None:
             return
-        parcel, statuses = routes.from_owner, self._statuses(routes, job.waits)
-        if not (statuses or self._is_dry_run):
-            assert_on_device(parcel.signals().eq(0).all(), "the optimizer step failed on a rank")
-        bad = {peer for peer, status in enumerate(statuses) if status & Status.FAILED}
-        results = zip(parcel.transfers, parcel.parts, strict=True)
-        job.deliver([(t, r) for t, r in results if t.unit.weight in active and t.peer not in bad])
+        failed: set[int] = set()
+        outcome.attempt(lambda: failed.update(self._failed(bucket, job.waits)))
+        for cargo in self._results(bucket):
+            if cargo:
+                outcome.attempt(job.deliver, cargo.without(idle, failed))
 
     def _reads_headers(self, waits: bool) -> bool:
-        return not self._is_dry_run and (waits or not devices.is_batched(self.device))
+        reads = waits or self._is_wary or not devices.is_batched(self.device)
+        return reads and not self._is_dry_run
 
     def _hear_of_failure(self, own: Exception | None) -> RuntimeError:
         """Collective, once every rank has read that one failed."""
@@ -203,15 +231,15 @@ class Exchange:
 
     def _confer(self, own: Report) -> None:
         """Collective, once every rank has read that not all are taking the same step."""
-        reports = dict(zip(self.ranks, groups.gather(self.ranks, own), strict=True))
+        is_alike, _ = groups.compare(self.ranks, repr(own), (), self.wire)
+        told = [own] * len(self.ranks) if is_alike else groups.gather_shared(self.ranks, own)
+        reports = dict(zip(self.ranks, told, strict=True))
         agreement.check_reports(reports)
         if not any(report.actions for report in reports.values()):
             raise StepError("the ranks' optimizers are out of step; give each the same calls")
 
     def halt(self, report: Report, waits: bool) -> None:
         """In place of `run`. If the others may not go on, all raise before they change anything."""
-        if not self.has_buffers:
-            self._allocate()
         first = self.buckets[0]
         first.to_owner.set_signal(HALT)
         _wait(self._start(first.to_owner, first.from_shard))
@@ -222,76 +250,115 @@ class Exchange:
         elif report.actions:  # the others learn of it on their GPUs
             raise agreement.disunited(next(iter(report.actions)), [groups.my_rank()], "another")
 
+    def _ask_for_formats(self) -> list[int]:
+        """Returns each rank's signal. It waits for them, even on a GPU."""
+        first = self.buckets[0]
+        first.to_owner.set_signal(REFORMAT)
+        _wait(self._start(first.to_owner, first.from_shard))
+        return first.from_shard.signals().tolist()
+
     def _send_first(
-        self, inputs: Mapping[Weight, Inputs], present: Sequence[bool], reads: bool
+        self, inputs: Sequence[Pieces], present: Sequence[bool], reads: bool
     ) -> dist.Work | None:
-        """Again, if some ranks had stopped for a change that concerns none of the others."""
-        first, terms = self.buckets[0], self.terms
+        """Again, if some ranks had stopped for other formats, or for a change of their own."""
+        terms = self.terms
         while True:
-            first.to_owner.set_signal(terms.digest, terms.tensors)
-            first.to_owner.set_flags(present)
-            arriving = self._send_inputs(first, inputs)
-            if not reads:
-                return arriving
-            _wait(arriving)
-            if len(set(first.from_shard.signals().tolist())) == 1:
-                return arriving
-            self._confer(Report(options=terms.spelled_out()))
+            if self.formats.fit(inputs[0]):
+                parcel = self.buckets[0].to_owner
+                parcel.set_signal(terms.digest, terms.tensors)
+                parcel.set_flags(present if parcel.flag_count == len(present) else [all(present)])
+                arriving = self._send_inputs(self.buckets[0], inputs)
+                if not reads:
+                    return arriving
+                _wait(arriving)
+                signals = set(self.buckets[0].from_shard.signals().tolist())
+                if len(signals) == 1:
+                    return arriving
+                del parcel, arriving  # whose memory other formats would replace
+            elif devices.is_capturing(self.device):
+                raise StepError(
+                    "cannot capture this optimizer in a CUDA graph: the dtype of a gradient has "
+                    "changed; warm it up again"
+                )
+            else:
+                signals = {REFORMAT} if self._is_dry_run else set(self._ask_for_formats())
+                if not reads and signals != {REFORMAT}:  # the others learn of it on their GPUs
+                    raise StepError(UNFIT_ON_A_GPU)
+            if REFORMAT in signals and HALT not in signals:
+                self._reformat(inputs[0])
+            else:
+                self._confer(Report(options=terms.spelled_out()))
+
+    def _flags(self, present: Sequence[bool], reads: bool) -> Tensor | None:
+        """Collective. For each weight, whether any rank has it, or None if all are present."""
+        heard, is_sure = self.buckets[0].from_shard, all(present)
+        if heard.flag_count == len(present):
+            return None if is_sure else heard.flags().amax(0)
+        if reads and (is_sure or heard.flags().any()):
+            return None
+        flags = buffers.flags_on(bytes(present), self.wire).clone()
+        dist.all_reduce(flags, dist.ReduceOp.MAX, self.group)
+        return None if is_sure else flags
 
     def _open(
-        self, inputs: Mapping[Weight, Inputs], waits: bool, agree: bool
-    ) -> tuple[list[Weight], Presence | None, dist.Work | None]:
-        """Sends the first bucket. Returns the weights that take part."""
-        present = [inputs[weight][0] is not None for weight in self.weights]
-        heard, arriving, presence = self.buckets[0].from_shard, None, None
-        if self.group is not None and agree:
-            reads = self._reads_headers(waits)
-            arriving = self._send_first(inputs, present, reads)
-            if reads:
-                present = heard.flags().amax(0).tolist()
-            elif not self._is_dry_run:
-                _wait(arriving)  # the stream does, so that a refused step changes nothing
-                signals = heard.signals()
-                assert_on_device(signals.eq(signals[0]).all(), REFUSED_ON_A_GPU)
-                if not all(present):
-                    unsure = {weight for weight in self.weights if inputs[weight][0] is None}
-                    presence = Presence(self.positions, unsure, heard.flags())
-                    present = [True] * len(present)
-        return list(itertools.compress(self.weights, present)), presence, arriving
+        self, inputs: Sequence[Pieces], waits: bool, agree: bool
+    ) -> tuple[set[Weight], Presence | None, dist.Work | None]:
+        """Sends the first bucket. Returns the weights that take no part."""
+        present = [views is not None for views in map(inputs[0].__getitem__, self.weights)]
+        lacking = set() if all(present) else {w for w in self.weights if inputs[0][w] is None}
+        if self.group is None or not agree:
+            if not self.formats.fit(inputs[0]):
+                self._reformat(inputs[0])
+            return lacking, None, None
+        reads = self._reads_headers(waits)
+        arriving = self._send_first(inputs, present, reads)
+        self._is_wary = False
+        if self._is_dry_run:
+            return lacking, None, arriving
+        if not reads:
+            _wait(arriving)  # the stream does, so that a refused step changes nothing
+            signals = self.buckets[0].from_shard.signals()
+            assert_on_device(signals.eq(signals[0]).all(), REFUSED_ON_A_GPU)
+        flags = self._flags(present, reads)
+        if flags is None:
+            return set(), None, arriving
+        if reads:
+            return set(itertools.compress(self.weights, flags.eq(0).tolist())), None, arriving
+        return set(), Presence(self.positions, lacking, flags), arriving
 
-    def run(self, inputs: Mapping[Weight, Inputs], job: Job, agree: bool = True) -> Status:
+    def run(self, given: Mapping[Weight, Inputs], job: Job, agree: bool = True) -> Status:
         """Collective. Without `agree`, ranks that have no units to exchange send nothing at all."""
-        if not self.has_buffers:
-            self._allocate()
-        taking_part, presence, arriving = self._open(inputs, job.waits, agree or self.has_units)
+        inputs = [{w: given[w][c] for w in self.weights} for c in range(self.channels)]
+        idle, presence, arriving = self._open(inputs, job.waits, agree or self.has_units)
+        active = [w for w in self.weights if w not in idle] if idle else self.weights
+        if devices.is_capturing(self.device):
+            self._captured[id(self.buckets)] = self.buckets
         if not self.has_units:
-            job.begin(taking_part, presence)
+            job.begin(active, presence)
             _wait(arriving)
             return Status.NONE
 
-        active, outcome = set(taking_part), Outcome()
-        outcome.attempt(job.begin, taking_part, presence)
-        returning: tuple[Routes, dist.Work | None] | None = None
-        for index, routes in enumerate(self.buckets):
+        outcome, buckets = Outcome(), self.buckets
+        outcome.attempt(job.begin, active, presence)
+        returning: tuple[Bucket, dist.Work | None] | None = None
+        for bucket, following in itertools.zip_longest(buckets, buckets[1:]):
             _wait(arriving)
-            if index + 1 < len(self.buckets):
-                arriving = self._send_inputs(self.buckets[index + 1], inputs)
-            outcome.attempt(self._work, routes, inputs, active, job)
-            routes.to_shard.set_signal(int(outcome.status))
-            sent = routes, self._start(routes.to_shard, routes.from_owner)
-            own = zip(routes.own, self.views[routes].own, strict=True)
-            results = [(t, r) for t, r in own if t.channel == 0 and t.unit.weight in active]
-            outcome.attempt(job.deliver, results)
+            if following:
+                arriving = self._send_inputs(following, inputs)
+            outcome.attempt(self._work, bucket, inputs, idle, job)
+            bucket.to_shard.set_signal(int(outcome.status))
+            sent = bucket, self._start(bucket.to_shard, bucket.from_owner)
+            outcome.attempt(job.deliver, bucket.own_results.without(idle))
             if returning:
                 _wait(returning[1])
-                outcome.attempt(self._deliver, returning[0], active, job)
+                self._deliver(returning[0], idle, job, outcome)
             returning = sent
         assert returning is not None
         _wait(returning[1])
-        outcome.attempt(self._deliver, returning[0], active, job)
+        self._deliver(returning[0], idle, job, outcome)
         return self._close(returning[0], outcome, job.waits)
 
-    def _close(self, last: Routes, outcome: Outcome, waits: bool) -> Status:
+    def _close(self, last: Bucket, outcome: Outcome, waits: bool) -> Status:
         told = Status(functools.reduce(operator.or_, self._statuses(last, waits), 0))
         if told & Status.FAILED:
             heard = self._hear_of_failure(outcome.failure)
@@ -304,18 +371,6 @@ class Exchange:
 def _wait(work: dist.Work | None) -> None:
     if work is not None:
         work.wait()
-
-
-def _read(transfers: Sequence[Transfer], inputs: Mapping[Weight, Inputs]) -> list[Tensor]:
-    parts = []
-    for transfer in transfers:
-        weight = transfer.unit.weight
-        if (views := inputs[weight][transfer.channel]) is None:
-            like: Any = {"dtype": weight.state_dtype, "device": weight.device}
-            parts.append(torch.zeros(transfer.box.size, **like))
-        else:
-            parts.append(transfer.within(views))
-    return parts
 
 
 def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

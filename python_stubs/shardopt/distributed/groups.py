@@ -1,19 +1,26 @@
 """Process groups for sets of ranks."""
 
+import functools
 import hashlib
+import os
+import pickle
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
 
 from shardopt._torch_private import new_members_group
 
 Ranks = tuple[int, ...]
 T = TypeVar("T")
+
+# Where torchrun, Open MPI and Slurm say how many ranks a node has.
+NODE_SIZE_VARIABLES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
 
 # Renamed in later releases.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -22,10 +29,23 @@ _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_t
 _known: weakref.WeakKeyDictionary[Any, dict[Ranks, ProcessGroup]] = weakref.WeakKeyDictionary()
 _products: weakref.WeakKeyDictionary[Any, dict[tuple[Ranks, ...], Ranks]]
 _products = weakref.WeakKeyDictionary()
+_meshes: weakref.WeakKeyDictionary[Any, dict[DeviceMesh, Ranks]] = weakref.WeakKeyDictionary()
 
 
 def my_rank() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
+
+
+def node_size() -> int:
+    """The ranks in this rank's node, if the launcher says, and otherwise 1."""
+    told = (os.environ.get(name, "") for name in NODE_SIZE_VARIABLES)
+    return next((max(1, int(text)) for text in told if text.isdecimal() and len(text) < 10), 1)
+
+
+@functools.lru_cache(maxsize=256)
+def _shared(ranks: Ranks) -> Ranks:
+    """One tuple for all the weights that have these ranks."""
+    return ranks
 
 
 def ranks_of(group: ProcessGroup) -> Ranks:
@@ -33,7 +53,22 @@ def ranks_of(group: ProcessGroup) -> Ranks:
     ranks = tuple(dist.get_process_group_ranks(group))
     if list(ranks) == sorted(ranks):
         _known.setdefault(dist.group.WORLD, {}).setdefault(ranks, group)
-    return tuple(sorted(ranks))
+    return _shared(tuple(sorted(ranks)))
+
+
+def ranks_of_mesh(mesh: DeviceMesh) -> Ranks:
+    """In the mesh's order. Also remembers the group of each axis."""
+    known = _meshes.setdefault(dist.group.WORLD, {})
+    if mesh not in known:
+        for axis in mesh.get_all_groups():
+            ranks_of(axis)
+        known[mesh] = tuple(mesh.mesh.flatten().tolist())
+    return known[mesh]
+
+
+@functools.lru_cache(maxsize=256)
+def in_order(ranks: Ranks) -> Ranks:
+    return _shared(tuple(sorted(ranks)))
 
 
 def group_for(ranks: Ranks) -> ProcessGroup:
@@ -59,6 +94,11 @@ def gather_rows(row: Tensor, group: ProcessGroup | None) -> Tensor:
     return rows
 
 
+def start_gathering(rows: Tensor, own: Tensor, group: ProcessGroup) -> dist.Work | None:
+    work: dist.Work | None = _all_gather(rows, own, group, async_op=True)
+    return work
+
+
 def device_for(group: ProcessGroup | None, preferred: torch.device) -> torch.device:
     """For a collective's tensors. Ranks that prefer different devices still meet in one backend."""
     backends = dict(entry.split(":") for entry in dist.get_backend_config(group).split(","))
@@ -75,14 +115,33 @@ def gather(ranks: Ranks, value: T) -> list[T]:
     return gather_from(group_for(ranks), value) if len(ranks) > 1 else [value]
 
 
-def compare(ranks: Ranks, text: str, flag: bool, device: torch.device) -> tuple[bool, bool]:
-    """Whether all the ranks have this text, and whether any has the flag. One small collective."""
-    if len(ranks) == 1:
-        return True, flag
-    digest = int.from_bytes(hashlib.blake2b(text.encode(), digest_size=7).digest(), "little")
-    extremes = torch.tensor([digest, -digest, flag], device=device)
-    dist.all_reduce(extremes, dist.ReduceOp.MAX, group_for(ranks))
-    return extremes[:2].tolist() == [digest, -digest], bool(extremes[2])
+def _digest(data: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(data, digest_size=7).digest(), "little")
+
+
+def gather_shared(ranks: Ranks, value: T) -> list[T]:
+    """`gather`, but a value that several ranks have travels once, and they share the one copy."""
+    digests = gather(ranks, digest := _digest(pickle.dumps(value)))
+    firsts = {own: index for index, own in reversed(list(enumerate(digests)))}
+    values: list[Any] = gather(ranks, value if ranks[firsts[digest]] == my_rank() else None)
+    return [values[firsts[own]] for own in digests]
+
+
+def reduce(ranks: Ranks, numbers: Sequence[Any], op: Any, device: torch.device) -> list[Any]:
+    """Integers, or rows of them, combined over the ranks entry by entry."""
+    table = torch.tensor(numbers, dtype=torch.int64, device=device if ranks[1:] else "cpu")
+    if len(ranks) > 1 and table.numel():
+        dist.all_reduce(table, op, group_for(ranks))
+    return table.tolist()
+
+
+def compare(
+    ranks: Ranks, text: str, numbers: Sequence[int], device: torch.device
+) -> tuple[bool, list[int]]:
+    """Whether all the ranks have this text, and the largest of each number. One collective."""
+    digest = _digest(text.encode())
+    extremes = reduce(ranks, [digest, -digest, *numbers], dist.ReduceOp.MAX, device)
+    return extremes[:2] == [digest, -digest], extremes[2:]
 
 
 def product_of(axes: Iterable[ProcessGroup]) -> Ranks:

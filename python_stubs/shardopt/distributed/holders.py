@@ -7,7 +7,7 @@ from itertools import product
 
 from torch.distributed.tensor import DTensor
 
-from shardopt.distributed import boxes
+from shardopt.distributed import boxes, groups
 from shardopt.distributed.boxes import Box, Shape
 from shardopt.distributed.weights import Weight
 from shardopt.sharding_rules.layout import Layout
@@ -32,6 +32,11 @@ def on_grid(layout: Layout, shape: Shape, grid: Shape, ranks: tuple[int, ...]) -
     return from_pieces(boxes.grid(layout.spans(shape, place)) for _, place in places)
 
 
+@functools.lru_cache(maxsize=256)
+def _on_all(pieces: tuple[Box, ...], ranks: int) -> Holders:
+    return dict.fromkeys(pieces, range(ranks))
+
+
 def deduce(weight: Weight) -> Holders | None:
     """Without asking the other ranks, if it can be known so."""
     if not weight.shows_layout:
@@ -39,6 +44,19 @@ def deduce(weight: Weight) -> Holders | None:
     if isinstance(weight.param, DTensor) and len(weight.ranks) > 1:
         mesh = weight.param.device_mesh
         layout = Sharded.of(weight.param, mesh).layout
-        ranks = tuple(mesh.mesh.flatten().tolist())
-        return on_grid(layout, weight.shape, tuple(mesh.shape), ranks)
-    return {piece.box: range(len(weight.ranks)) for piece in weight.pieces}
+        return on_grid(layout, weight.shape, tuple(mesh.shape), groups.ranks_of_mesh(mesh))
+    return _on_all(tuple(piece.box for piece in weight.pieces), len(weight.ranks))
+
+
+def from_replies(replies: Sequence[Mapping[str, Sequence[Box]]]) -> dict[str, Holders]:
+    """Given each rank's pieces of each weight. Replicas, whose reply is one object, share a list."""
+    teams = defaultdict(list)
+    for rank, reply in enumerate(replies):
+        teams[id(reply)].append(rank)
+    found: dict[str, dict[Box, list[int]]] = defaultdict(dict)
+    for team in teams.values():
+        for name, pieces in replies[team[0]].items():
+            own = found[name]
+            for box in pieces:
+                own[box] = sorted(own[box] + team) if box in own else team
+    return {name: dict(sorted(own.items())) for name, own in found.items()}

@@ -1,7 +1,8 @@
 """Chooses each unit's owner and bucket. Pure: units in one order give every rank one plan."""
 
 import heapq
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter, itemgetter
 
@@ -9,6 +10,7 @@ import torch
 
 from shardopt.distributed import devices
 from shardopt.distributed.boxes import Box
+from shardopt.distributed.spread import Spread, Spreads
 from shardopt.distributed.weights import Weight
 
 # What one owner receives in one all-to-all, unless a single unit is larger.
@@ -27,6 +29,8 @@ class Unit:
     flops: float  # in an average step
     state_bytes: float
     owner: int = -1  # an index into the weight's ranks
+    rounding: torch.dtype | None = None  # of what travels, when it was planned
+    has_result: bool = True  # for the shards
     nbytes: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -53,6 +57,63 @@ def assign_owners(units: Sequence[Unit], ranks: int, first: int = 0) -> None:
         least, turn = heap[0]
         unit.owner = (first + turn) % ranks
         heapq.heapreplace(heap, (least + load, turn))
+
+
+def _homes(spread: Spread, places: Sequence[int], members: dict[int, list[int]]) -> Iterator[int]:
+    """The ranks of the places that hold much of a unit, unless every place holds some."""
+    entries = spread.entries_at(places)
+    most = max(entries.values(), default=0)
+    for place in sorted(entries, key=lambda place: -entries[place]):
+        if len(entries) < len(members) and 2 * entries[place] >= most:
+            yield from members[place]
+
+
+def _settle(
+    units: Sequence[Unit], free: Counter[int], spreads: Spreads, places: Sequence[int]
+) -> list[Unit]:
+    """Gives units the `free` turns of ranks in the places that hold them. Returns the others."""
+    members = defaultdict(list)
+    for rank, place in enumerate(places):
+        members[place].append(rank)
+    homes: dict[Spread, list[int]] = {}
+    left = []
+    for unit in units:
+        spread = spreads.of(unit.weight.name, unit.box)
+        if spread not in homes:
+            homes[spread] = list(_homes(spread, places, members))[::-1]
+        near = homes[spread]
+        while near and not free[near[-1]]:
+            near.pop()
+        if near:
+            unit.owner = near[-1]
+            free[unit.owner] -= 1
+        else:
+            left.append(unit)
+    return left
+
+
+def place_owners(
+    units: Sequence[Unit], spreads: Spreads, nodes: Sequence[int], first: int = 0
+) -> None:
+    """`assign_owners`, and then units that cost the same trade owners, to be near their pieces.
+
+    So the loads stay as they were. `nodes` has each rank's node.
+    """
+    alike = defaultdict(list)
+    for unit in units:
+        if unit.owner < 0:
+            alike[unit.flops, unit.state_bytes, unit.nbytes].append(unit)
+    assign_owners(units, len(nodes), first)
+    for own in alike.values() if len(nodes) > 1 else ():
+        turns = [unit.owner for unit in own]
+        free = Counter(turns)
+        for places in (range(len(nodes)), nodes) if len(free) > 1 else ():
+            own = _settle(own, free, spreads, places)
+        left = iter(own)
+        for rank in turns:
+            if free[rank]:
+                free[rank] -= 1
+                next(left).owner = rank
 
 
 def bucket_bytes(device: torch.device) -> int:

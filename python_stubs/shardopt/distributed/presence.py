@@ -13,10 +13,10 @@ class Presence:
     """The host takes the `unsure` weights to be present, and the device holds back the absent."""
 
     def __init__(self, positions: Mapping[Weight, int], unsure: set[Weight], flags: Tensor) -> None:
-        """`flags` has a row for each rank, and a column for each weight."""
+        """`flags` says for each weight whether any rank has it."""
         self.unsure = unsure
         self._positions = positions
-        self.absent = flags.amax(0).eq(0)
+        self.absent = flags.eq(0)
         self._download = Download(self.absent)
         self._gates: dict[torch.dtype, Tensor] = {}
 

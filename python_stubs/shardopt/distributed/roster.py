@@ -1,15 +1,20 @@
 """An optimizer's weights and units, agreed among the ranks and sorted into exchanges."""
 
+import bisect
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
+
+import torch
+import torch.distributed as dist
 
 from shardopt.distributed import agreement, groups, holders, plan
 from shardopt.distributed.agreement import Report
 from shardopt.distributed.exchange import Exchange, Inputs, Job, Status
 from shardopt.distributed.holders import Holders
 from shardopt.distributed.plan import Unit
+from shardopt.distributed.spread import Spreads
 from shardopt.distributed.weights import Weight
 
 T = TypeVar("T")
@@ -19,9 +24,19 @@ Key = tuple[groups.Ranks, str]
 
 def _describe(weight: Weight, units: Sequence[Unit]) -> str:
     plan_hash = hash(tuple((unit.box, unit.flops, unit.state_bytes) for unit in units))
+    rounding = "".join({f" rounded to {unit.rounding}" for unit in units if unit.rounding})
     placements = getattr(weight.param, "placements", "")
-    cut = f"in {len(units)} units ({plan_hash % 2**32:08x})"
+    cut = f"in {len(units)} units ({plan_hash % 2**32:08x}){rounding}"
     return f"{weight.shape} {weight.param.dtype} {cut} {placements}".strip()
+
+
+def _holders_of(weights: Mapping[str, Weight], ranks: groups.Ranks) -> dict[str, Holders]:
+    """Collective, if some of them do not show their layout."""
+    deduced = {name: holders.deduce(weight) for name, weight in weights.items()}
+    asked = sorted(name for name, known in deduced.items() if known is None)
+    own = {name: [p.box for p in weights[name].pieces] for name in asked if weights[name].pieces}
+    told = holders.from_replies(groups.gather_shared(ranks, own)) if asked else {}
+    return {name: told.get(name, {}) if known is None else known for name, known in deduced.items()}
 
 
 class Roster:
@@ -49,21 +64,17 @@ class Roster:
         likes = {key_of(weight): weight for weight in (*listed, *fresh)}
         # A frozen weight counts, so that a rank that unfreezes it alone is heard.
         meets = any(self.units.values()) or any(fresh.values()) or bool(self._frozen)
-        told = []
+        told, node_sizes = [], {}
         for key in sorted(likes):  # so that ranks in several groups meet in the same order
             ranks, own = key[0], {w.name: w for w in fresh if key_of(w) == key}
             claims = {name: _describe(weight, fresh[weight]) for name, weight in own.items()}
             text, device = repr(sorted(claims.items())), likes[key].collective_device
-            same, self._meets[key] = groups.compare(ranks, text, meets, device)
+            same, agreed = groups.compare(ranks, text, [meets, groups.node_size()], device)
+            self._meets[key], node_sizes[key] = bool(agreed[0]), agreed[1]
             if not same:
                 told.append(dict(zip(ranks, groups.gather(ranks, claims), strict=True)))
                 continue
-            deduced = {name: holders.deduce(weight) for name, weight in own.items()}
-            asked = {n: [p.box for p in own[n].pieces] for n in own if deduced[n] is None}
-            replies = groups.gather(ranks, asked) if asked else []
-            for name, known in deduced.items():
-                told = (each[name] for each in replies)
-                self.holders[name] = holders.from_pieces(told) if known is None else known
+            self.holders |= _holders_of(own, ranks)
         for dispute in told:
             agreement.check_parameters(dispute)
         self.units |= fresh
@@ -73,8 +84,9 @@ class Roster:
             units = [unit for weight in weights for unit in self.units[weight]]
             # Optimizers of one weight each, as in a backward pass, must not all choose one rank.
             first = zlib.crc32(weights[0].name.encode()) if len(weights) == 1 else 0
-            plan.assign_owners(units, len(key[0]), first)
-            self.exchanges[key] = Exchange(likes[key], weights, units, self.holders, self.channels)
+            spreads = Spreads(self.holders, len(key[0]))
+            plan.place_owners(units, spreads, [rank // node_sizes[key] for rank in key[0]], first)
+            self.exchanges[key] = Exchange(likes[key], weights, units, spreads, self.channels)
 
     def in_order(self) -> list[Weight]:
         """The order in which every rank meets its weights."""
@@ -90,6 +102,11 @@ class Roster:
             )
         return gathered
 
+    def round(self, roundings: Mapping[Weight, torch.dtype]) -> None:
+        """From the next step on, these weights' inputs and results are rounded, and no others."""
+        for exchange in self.exchanges.values():
+            exchange.formats.round(roundings)
+
     @contextmanager
     def all_or_none(self) -> Iterator[None]:
         """If the block fails on any rank, it fails on all. It must not communicate."""
@@ -99,20 +116,22 @@ class Roster:
         except Exception as caught:
             error, message = caught, f"on rank {groups.my_rank()}: {caught}"
         # Twice, so that news from a small group passes through a large one to every rank.
-        for ranks, _ in sorted(self.exchanges) * 2:
-            message = next(filter(None, groups.gather(ranks, message)), None)
+        for key in sorted(self.exchanges) * min(2, len(self.exchanges)):
+            ranks, device = key[0], self.exchanges[key].wire
+            if groups.reduce(ranks, [bool(message)], dist.ReduceOp.MAX, device)[0]:
+                message = next(filter(None, groups.gather(ranks, message)), None)
         if message:
             raise error or ValueError(message)
 
     def owned(self, weight: Weight) -> list[Unit]:
-        me = weight.ranks.index(groups.my_rank())
+        me = bisect.bisect_left(weight.ranks, groups.my_rank())
         return [unit for unit in self.units[weight] if unit.owner == me]
 
     def run(self, inputs: Mapping[Weight, Inputs], job: Job, also_alone: bool = True) -> Status:
-        """Without `also_alone`, the weights that no other rank shares are left to the caller."""
+        """Without `also_alone`, the weights that need no exchange are left to the caller."""
         status, keys = Status.NONE, sorted(self.exchanges)
         for index, key in enumerate(keys):
-            if also_alone or self.exchanges[key].group:
+            if also_alone or self.exchanges[key].is_needed:
                 try:
                     status |= self.exchanges[key].run(inputs, job, agree=self._meets[key])
                 except Exception as error:
@@ -150,7 +169,7 @@ def disputes(own: Mapping[Weight, T], met: Iterable[Weight]) -> list[dict[int, M
     told = []
     for key in sorted(places):
         ranks, said = key[0], {w.name: value for w, value in own.items() if key_of(w) == key}
-        if not groups.compare(ranks, repr(sorted(said.items())), False, places[key])[0]:
+        if not groups.compare(ranks, repr(sorted(said.items())), (), places[key])[0]:
             told.append(dict(zip(ranks, groups.gather(ranks, said), strict=True)))
     return told
 

@@ -1,37 +1,49 @@
-"""What this rank sends and receives for one bucket, and where each part lies in the buffers."""
+"""What one rank sends and receives for one bucket, and where each part lies in the buffers. Pure.
 
-import functools
-from collections.abc import Mapping, Sequence
-from itertools import accumulate
+An owner that sent its result to every replica would need time and buffers for them all. So the
+results for a team of replicas are laid end to end as a stream. The owners deal it out evenly among
+the team, and the team all-gathers it, in rounds that fit the buffers.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from shardopt.distributed import devices
+from shardopt.distributed import boxes
 from shardopt.distributed.boxes import Box
-from shardopt.distributed.holders import Holders
+from shardopt.distributed.formats import Format
 from shardopt.distributed.plan import Unit
+from shardopt.distributed.spread import Part, Spread, Spreads, Team
+from shardopt.distributed.stripes import Stripes
+from shardopt.distributed.weights import Weight
 
 # NCCL copies 16 bytes at a time only between addresses that are multiples of 16, and otherwise one
 # element at a time, which here is a byte (reduceCopy, in its common_kernel.h).
 ALIGNMENT = 16
+# Vendor libraries round differently at different alignments, so every unit gets the same.
+UNIT_ALIGNMENT = 64
 # Every header starts with a signal, an int64.
 SIGNAL_BYTES = 8
+# The most that the flags in all of a parcel's headers may take.
+FLAG_BYTES = 2**16
+BUCKETS_IN_FLIGHT = 3
 
 
 def aligned(size: int, to: int = ALIGNMENT) -> int:
     return -(-size // to) * to
 
 
-def typed(buffer: Tensor, offset: int, dtype: torch.dtype, box: Box) -> Tensor:
-    return buffer[offset : offset + box.numel * dtype.itemsize].view(dtype).view(box.size)
+def flag_count(weights: int, ranks: int) -> int:
+    """In each header of the first parcel: one for each weight if they fit, or else one for all."""
+    return weights if weights * ranks <= FLAG_BYTES else 1
 
 
-@functools.lru_cache(maxsize=256)
-def _on_device(flags: bytes, device: torch.device) -> Tensor:
-    """A rank usually lacks the same gradients in every step."""
-    return devices.upload(list(flags), torch.uint8, device)
+def header_bytes(flags: int) -> int:
+    return aligned(SIGNAL_BYTES + flags)
 
 
 class Transfer(NamedTuple):
@@ -40,101 +52,234 @@ class Transfer(NamedTuple):
     peer: int
     channel: int
     piece: int  # of this rank's pieces of the weight; −1 on the owner's side
+    dtype: torch.dtype
+    span: range | None = None  # of the flattened box, if it is dealt out
+
+    @property
+    def numel(self) -> int:
+        return self.box.numel if self.span is None else len(self.span)
 
     def within(self, pieces: Sequence[Tensor]) -> Tensor:
         """Its part of a view of each of this rank's pieces."""
         return self.box.of(pieces[self.piece], self.unit.weight.pieces[self.piece].box)
 
 
-class Parcel:
+class Side:
     """One side of one all-to-all: for each peer a signal and some flags, and then its transfers."""
 
     def __init__(self, transfers: Sequence[Transfer], ranks: int, flags: int) -> None:
-        self.transfers = sorted(transfers, key=lambda transfer: transfer.peer)
-        self.flag_count = flags
-        self.sizes = [aligned(SIGNAL_BYTES + flags)] * ranks
-        self.offsets = []
-        for transfer in self.transfers:
+        self.transfers, self.flag_count = transfers, flags
+        self.sizes = [header_bytes(flags)] * ranks
+        self.offsets = []  # of each transfer, in its peer's part
+        for transfer in transfers:
             self.offsets.append(self.sizes[transfer.peer])
-            itemsize = transfer.unit.weight.state_dtype.itemsize
-            self.sizes[transfer.peer] += aligned(transfer.box.numel * itemsize)
+            self.sizes[transfer.peer] += aligned(transfer.numel * transfer.dtype.itemsize)
 
-    def bind(self, memory: Tensor) -> None:
-        *starts, total = accumulate(self.sizes, initial=0)
-        self.buffer = memory[:total]
-        self._words = self.buffer.view(torch.int64)
-        firsts = torch.tensor(starts)
-        self._signal_places = (firsts // SIGNAL_BYTES).to(memory.device)
-        places = firsts[:, None] + SIGNAL_BYTES + torch.arange(self.flag_count)
-        self._flag_places = places.flatten().to(memory.device)
-        self.parts = [
-            typed(memory, starts[t.peer] + offset, t.unit.weight.state_dtype, t.box)
-            for t, offset in zip(self.transfers, self.offsets, strict=True)
-        ]
 
-    def signals(self) -> Tensor:
-        """One for each peer."""
-        return self._words.index_select(0, self._signal_places)
+class Stream(NamedTuple):
+    """A row of cells. The team's members take them in turn, and each round gathers one from each."""
 
-    def set_signal(self, value: int, tensors: Sequence[Tensor] = ()) -> None:
-        """The bits of the scalar `tensors` are mixed in, on their device."""
-        self._words.index_fill_(0, self._signal_places, value)
-        for tensor in tensors:
-            bits = tensor.to(self.buffer.device, torch.float64).view(1).view(torch.int64)
-            self._words.index_add_(0, self._signal_places, bits.expand(len(self.sizes)))
+    team: Team
+    cell: int  # bytes
+    rounds: int
 
-    def flags(self) -> Tensor:
-        """A row for each peer."""
-        return self.buffer.index_select(0, self._flag_places).view(len(self.sizes), self.flag_count)
+    @staticmethod
+    def of(team: Team, length: int, room: int) -> "Stream":
+        """Either it fits the `room`, or two rounds do: one arrives while the other is used."""
+        rounds = 1 if length <= room else -(-2 * length // room)
+        cell = aligned(-(-length // (rounds * len(team.members))))
+        return Stream(team, cell, -(-length // (cell * len(team.members))))
 
-    def set_flags(self, values: Sequence[int]) -> None:
-        if len(set(values)) < 2:  # the usual case, without a copy from the host
-            self.buffer.index_fill_(0, self._flag_places, any(values))
-            return
-        row = _on_device(bytes(values), self.buffer.device)
-        devices.record_use([row])  # the cache may drop it
-        self.buffer.index_copy_(0, self._flag_places, row.repeat(len(self.sizes)))
+    @property
+    def round_bytes(self) -> int:
+        return self.cell * len(self.team.members)
+
+    @property
+    def buffer_bytes(self) -> int:
+        return min(self.rounds, 2) * self.round_bytes
+
+
+class Round(NamedTuple):
+    """One all-gather. Offsets are in bytes, from the start of what it gathers."""
+
+    relayed: list[tuple[int, int]]  # what this rank adds: an index into `from_owner`, and an offset
+    results: list[tuple[Transfer, int]]
+
+
+def _cut(
+    transfer: Transfer, start: int, width: int, first: int = 0, every: int = 1
+) -> Iterator[tuple[int, int, range]]:
+    """A box that begins at the byte `start` of a stream, cut at the multiples of `width`.
+
+    For each stretch `first`, `first + every`, … that it reaches: its number, the offset in it, and
+    the entries of the box.
+    """
+    itemsize = transfer.dtype.itemsize
+    stop, least = start + transfer.box.numel * itemsize, start // width
+    for index in range(least + (first - least) % every, -(-stop // width), every):
+        begin, end = max(start, index * width), min(stop, (index + 1) * width)
+        span = range((begin - start) // itemsize, (end - start) // itemsize)
+        yield index, begin - index * width, span
+
+
+def _boxes_of(box: Box, span: range) -> Iterator[Box]:
+    """A run of a box's entries, as boxes of the same tensor."""
+    if len(span) == box.numel:
+        yield box
+        return
+    for run in boxes.from_flat(box.size, span):
+        part = run.moved(Box.whole(box.size), box)
+        yield Stripes.like(part, box.dim, box.period) if isinstance(box, Stripes) else part
+
+
+class Network(NamedTuple):
+    """What all the buckets and ranks of an exchange have in common."""
+
+    spreads: Spreads
+    formats: Mapping[Weight, Format]
+    channels: int
+    room: int  # the bytes in which a stream is gathered
+
+    @staticmethod
+    def of(
+        buckets: Sequence[Sequence[Unit]],
+        spreads: Spreads,
+        formats: Mapping[Weight, Format],
+        channels: int,
+        limit: int,
+    ) -> "Network":
+        """A stream is gathered where a bucket's results were, so its room is about their size."""
+        held: Counter[tuple[int, int]] = Counter()
+        for index, bucket in enumerate(buckets):
+            for unit in bucket:
+                held[index, unit.owner] += unit.box.numel * formats[unit.weight].result.itemsize
+        room = max(held.values(), default=1)
+        if len(buckets) == 1 and held:
+            room = max(room, limit * held.total() // (sum(u.nbytes for u in buckets[0]) or 1))
+        return Network(spreads, formats, channels, room or 1)
+
+    def spread(self, unit: Unit) -> Spread:
+        return self.spreads.of(unit.weight.name, unit.box)
+
+    def input_dtypes(self, unit: Unit) -> list[torch.dtype]:
+        return [self.formats[unit.weight].first, *[unit.weight.state_dtype] * (self.channels - 1)]
+
+    def whole_bytes(self, unit: Unit) -> int:
+        """Of one channel on its owner."""
+        size = unit.box.numel * self.formats[unit.weight].result.itemsize
+        return aligned(size, UNIT_ALIGNMENT)
+
+    def lengths(self, units: Sequence[Unit]) -> Counter[Team]:
+        """The bytes that these units put in each stream."""
+        kinds = Counter(
+            (self.spread(u), self.formats[u.weight].result.itemsize) for u in units if u.has_result
+        )
+        lengths: Counter[Team] = Counter()
+        for (spread, itemsize), count in kinds.items():
+            for box, _, team in spread.parts:
+                if team.is_relayed:
+                    lengths[team] += count * aligned(box.numel * itemsize)
+        return lengths
+
+    def streams(self, units: Sequence[Unit]) -> dict[Team, Stream]:
+        """In the order in which every rank meets its teams. A stream has its owners in order."""
+        return {t: Stream.of(t, size, self.room) for t, size in sorted(self.lengths(units).items())}
 
 
 class Routes:
-    """The four parcels of a bucket. What a rank both holds and owns passes through none."""
+    """The four sides of a bucket, and its rounds. What a rank holds and owns passes through none."""
 
-    def __init__(
-        self,
-        units: Sequence[Unit],
-        holders: Mapping[str, Holders],
-        me: int,
-        channels: int,
-        ranks: int,
-        flags: int,
-    ) -> None:
+    def __init__(self, units: Sequence[Unit], network: Network, me: int, flags: int) -> None:
+        self.me = me
         self.owned = [unit for unit in units if unit.owner == me]
         self.own: list[Transfer] = []
-        to_owner: list[Transfer] = []
-        from_shard: list[Transfer] = []
-        to_shard: list[Transfer] = []
-        from_owner: list[Transfer] = []
-        for unit in units:
-            pieces = holders[unit.weight.name]
+        self.rounds: dict[Stream, list[Round]] = {}
+        to_owner, from_owner, awaited = self._as_shard(units, network)
+        from_shard, to_shard, dealt = self._as_owner(network)
+        streams = network.streams(units)
+        starts = network.lengths([unit for unit in units if unit.owner < me] if dealt else [])
+        for team, stream in streams.items():
+            to_shard += _deal(dealt[team], stream, starts[team])
+            if me in team.places:
+                self.rounds[stream] = self._gather(awaited[team], stream, from_owner)
+        ranks = network.spreads.ranks
+        self.to_owner, self.from_shard = (Side(t, ranks, flags) for t in (to_owner, from_shard))
+        self.to_shard, self.from_owner = (Side(t, ranks, 0) for t in (to_shard, from_owner))
+
+    def _held(self, unit: Unit, network: Network) -> Iterator[tuple[Part, int]]:
+        if parts := network.spread(unit).held_by(self.me):
             mine = {piece.box: index for index, piece in enumerate(unit.weight.pieces)}
-            known = sorted(pieces if unit.owner == me else mine)
-            for piece, box in ((p, part) for p in known for part in unit.box.within(p)):
-                replicas = pieces[piece]
-                # One replica sends: the owner if it can, or else the one in its part of the mesh.
-                nearest = replicas[unit.owner * len(replicas) // ranks]
-                sender = unit.owner if unit.owner in replicas else nearest
-                inbound = range(channels)
-                if unit.owner != me:
-                    if sender == me:
-                        to_owner += [
-                            Transfer(unit, box, unit.owner, c, mine[piece]) for c in inbound
-                        ]
-                    from_owner.append(Transfer(unit, box, unit.owner, 0, mine[piece]))
-                    continue
-                if sender == me:
-                    self.own += [Transfer(unit, box, me, c, mine[piece]) for c in inbound]
-                else:
-                    from_shard += [Transfer(unit, box, sender, c, -1) for c in inbound]
-                to_shard += [Transfer(unit, box, peer, 0, -1) for peer in replicas if peer != me]
-        self.to_owner, self.from_shard = (Parcel(t, ranks, flags) for t in (to_owner, from_shard))
-        self.to_shard, self.from_owner = (Parcel(t, ranks, 0) for t in (to_shard, from_owner))
+            yield from ((part, mine[part.piece]) for part in parts)
+
+    def _as_shard(
+        self, units: Sequence[Unit], network: Network
+    ) -> tuple[list[Transfer], list[Transfer], dict[Team, list[Transfer]]]:
+        sent: list[Transfer] = []
+        received: list[Transfer] = []
+        awaited: dict[Team, list[Transfer]] = defaultdict(list)
+        for unit in sorted(units, key=attrgetter("owner")):
+            owner, result = unit.owner, network.formats[unit.weight].result
+            for (box, _, team), piece in self._held(unit, network):
+                if team.sender(owner) == self.me:
+                    inputs = enumerate(network.input_dtypes(unit))
+                    given = self.own if owner == self.me else sent
+                    given += [Transfer(unit, box, owner, c, piece, dtype) for c, dtype in inputs]
+                if unit.has_result and (team.is_relayed or owner != self.me):
+                    taken = awaited[team] if team.is_relayed else received
+                    taken.append(Transfer(unit, box, owner, 0, piece, result))
+        return sent, received, awaited
+
+    def _as_owner(
+        self, network: Network
+    ) -> tuple[list[Transfer], list[Transfer], dict[Team, list[Transfer]]]:
+        received: list[Transfer] = []
+        sent: list[Transfer] = []
+        dealt: dict[Team, list[Transfer]] = defaultdict(list)
+        for unit in self.owned:
+            inputs, result = network.input_dtypes(unit), network.formats[unit.weight].result
+            for box, _, team in network.spread(unit).parts:
+                if (sender := team.sender(self.me)) != self.me:
+                    received += [
+                        Transfer(unit, box, sender, c, -1, d) for c, d in enumerate(inputs)
+                    ]
+                if unit.has_result and team.is_relayed:
+                    dealt[team].append(Transfer(unit, box, -1, 0, -1, result))
+                elif unit.has_result:
+                    peers = (peer for peer in team.members if peer != self.me)
+                    sent += [Transfer(unit, box, peer, 0, -1, result) for peer in peers]
+        return received, sent, dealt
+
+    def _gather(
+        self, awaited: Sequence[Transfer], stream: Stream, from_owner: list[Transfer]
+    ) -> list[Round]:
+        """Also appends this rank's cells to `from_owner`."""
+        place, size = stream.team.places[self.me], len(stream.team.members)
+        rounds, start = [Round([], []) for _ in range(stream.rounds)], 0
+        for transfer in awaited:
+            for cell, offset, span in _cut(transfer, start, stream.cell, place, size):
+                rounds[cell // size].relayed.append((len(from_owner), place * stream.cell + offset))
+                from_owner.append(transfer._replace(span=span))
+            cuts = _cut(transfer, start, stream.round_bytes) if transfer.peer != self.me else ()
+            for index, offset, span in cuts:
+                for box in _boxes_of(transfer.box, span):
+                    rounds[index].results.append((transfer._replace(box=box), offset))
+                    offset += box.numel * transfer.dtype.itemsize
+            start += aligned(transfer.box.numel * transfer.dtype.itemsize)
+        return rounds
+
+    @property
+    def shard_bytes(self) -> int:
+        return max(sum(self.to_owner.sizes), sum(self.from_owner.sizes))
+
+    @property
+    def owner_bytes(self) -> int:
+        gathered = (stream.buffer_bytes for stream in self.rounds)
+        return max(sum(self.from_shard.sizes), sum(self.to_shard.sizes), *gathered)
+
+
+def _deal(results: Sequence[Transfer], stream: Stream, start: int) -> Iterator[Transfer]:
+    members = stream.team.members
+    for transfer in results:
+        for cell, _, span in _cut(transfer, start, stream.cell):
+            yield transfer._replace(peer=members[cell % len(members)], span=span)
+        start += aligned(transfer.box.numel * transfer.dtype.itemsize)

@@ -205,9 +205,7 @@ def from_tensor(param: Tensor, group: ProcessGroup | None = None) -> Weight:
     layout = Sharded.of(param, mesh).layout
     if layout.partial:
         raise ValueError(f"has the placements {param.placements}; a weight cannot be Partial")
-    for axis in mesh.get_all_groups():
-        groups.ranks_of(axis)
-    ranks = tuple(sorted(mesh.mesh.flatten().tolist()))
+    ranks = groups.in_order(groups.ranks_of_mesh(mesh))
     pieces = _shard_pieces(layout, shape, mesh)
     return Weight(param, shape, pieces, ranks, _shard_count(layout), torch.device(mesh.device_type))
 

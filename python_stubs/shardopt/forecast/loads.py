@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 
 from shardopt.distributed import plan
-from shardopt.distributed.exchange import BUCKETS_IN_FLIGHT
 from shardopt.distributed.plan import Unit
+from shardopt.distributed.routes import BUCKETS_IN_FLIGHT
 from shardopt.distributed.weights import Weight
 from shardopt.forecast.reading import Setup
 from shardopt.optim.algorithm import Cost

@@ -163,8 +163,8 @@ class MatrixEngine:
     def _make_agenda(self) -> Agenda:
         store, records = self._store, self._records
         exchanges = [each for each in self.roster.exchanges.values() if each.group]
-        buckets = [routes for each in exchanges for routes in each.buckets]
-        bucket_of: dict[Unit, Hashable] = {u: routes for routes in buckets for u in routes.owned}
+        buckets = enumerate(owned for each in exchanges for owned in each.owned)
+        bucket_of: dict[Unit, Hashable] = {u: index for index, owned in buckets for u in owned}
         positions = {
             weight: index for each in exchanges for weight, index in each.positions.items()
         }

@@ -16,9 +16,8 @@ import torch
 
 from shardopt.distributed import devices
 from shardopt.distributed.boxes import Box, Shape
-from shardopt.distributed.exchange import UNIT_ALIGNMENT
 from shardopt.distributed.plan import Unit
-from shardopt.distributed.routes import aligned
+from shardopt.distributed.routes import UNIT_ALIGNMENT, aligned
 from shardopt.distributed.weights import Weight
 from shardopt.optim.parameters.cutting import Matrix
 

@@ -1,0 +1,315 @@
+"""The routes of an exchange as views of its memory. They are made once, and serve every step."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate, compress
+from operator import getitem, itemgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardopt.distributed import boxes, devices
+from shardopt.distributed.boxes import Shape
+from shardopt.distributed.plan import Unit
+from shardopt.distributed.routes import (
+    BUCKETS_IN_FLIGHT,
+    SIGNAL_BYTES,
+    Network,
+    Round,
+    Routes,
+    Side,
+    Stream,
+    Transfer,
+    aligned,
+)
+from shardopt.distributed.spread import Team
+from shardopt.distributed.stripes import Stripes
+from shardopt.distributed.weights import Weight
+
+# For each weight, a view of each of this rank's pieces. None stands for zeros.
+Pieces = Mapping[Weight, Sequence[Tensor] | None]
+Pair = tuple[Tensor, Tensor]
+ALL_FLAGS = int.from_bytes(bytes([1] * SIGNAL_BYTES), "little")
+
+
+class Memory:
+    def __init__(self, size: int, device: torch.device) -> None:
+        self.bytes = torch.zeros(aligned(size), dtype=torch.uint8, device=device)
+        self._typed: dict[torch.dtype, Tensor] = {}
+
+    def view(self, offset: int, dtype: torch.dtype, shape: Shape) -> Tensor:
+        if dtype not in self._typed:
+            self._typed[dtype] = self.bytes.view(dtype)
+        return self._typed[dtype].as_strided(shape, _strides(shape), offset // dtype.itemsize)
+
+
+@functools.lru_cache(maxsize=1024)
+def _strides(shape: Shape) -> list[int]:
+    return boxes.Box.whole(shape).first_and_strides(shape)[1:]
+
+
+@functools.lru_cache(maxsize=256)
+def _uploaded(flags: bytes, device: torch.device) -> Tensor:
+    return devices.upload(list(flags), torch.uint8, device)
+
+
+def flags_on(flags: bytes, device: torch.device) -> Tensor:
+    """Not to be written. A rank usually lacks the same gradients in every step."""
+    row = _uploaded(flags, device)
+    devices.record_use([row])  # the cache may drop it
+    return row
+
+
+class Parcel:
+    """A side of an all-to-all in memory."""
+
+    def __init__(self, side: Side, memory: Memory) -> None:
+        self.sizes, self.flag_count = side.sizes, side.flag_count
+        *starts, total = accumulate(side.sizes, initial=0)
+        self.buffer = memory.bytes[:total]
+        self._words = self.buffer.view(torch.int64)
+        self._flag_words = -(-self.flag_count // SIGNAL_BYTES)
+        firsts = torch.tensor(starts, device="cpu") // SIGNAL_BYTES
+        places = firsts[:, None] + 1 + torch.arange(self._flag_words, device="cpu")
+        self._signal_places = firsts.to(self.buffer.device)
+        self._flag_places = places.flatten().to(self.buffer.device)
+
+    def signals(self) -> Tensor:
+        """One for each peer."""
+        return self._words.index_select(0, self._signal_places)
+
+    def set_signal(self, value: int, tensors: Sequence[Tensor] = ()) -> None:
+        """The bits of the scalar `tensors` are mixed in, on their device."""
+        self._words.index_fill_(0, self._signal_places, value)
+        for tensor in tensors:
+            bits = tensor.to(self.buffer.device, torch.float64).view(1).view(torch.int64)
+            self._words.index_add_(0, self._signal_places, bits.expand(len(self.sizes)))
+
+    def flags(self) -> Tensor:
+        """A row for each peer."""
+        flags = self._words.index_select(0, self._flag_places).view(torch.uint8)
+        return flags.view(len(self.sizes), self._flag_words * SIGNAL_BYTES)[:, : self.flag_count]
+
+    def set_flags(self, values: Sequence[bool]) -> None:
+        if all(values) or not any(values):  # the usual case, without a copy from the host
+            self._words.index_fill_(0, self._flag_places, ALL_FLAGS * any(values))
+            return
+        padded = bytes(values).ljust(self._flag_words * SIGNAL_BYTES, b"\0")
+        row = flags_on(padded, self.buffer.device).view(torch.int64)
+        self._words.index_copy_(0, self._flag_places, row.repeat(len(self.sizes)))
+
+
+def _parts(side: Side, memory: Memory) -> list[Tensor]:
+    """Where each transfer lies in a parcel."""
+    starts = list(accumulate(side.sizes, initial=0))
+    return [
+        memory.view(starts[t.peer] + offset, t.dtype, t.box.size if t.span is None else (t.numel,))
+        for t, offset in zip(side.transfers, side.offsets, strict=True)
+    ]
+
+
+def _cutter(transfer: Transfer) -> Callable[[Tensor], Tensor] | None:
+    """What finds it in its piece, unless it is all of that."""
+    box, piece = transfer.box, transfer.unit.weight.pieces[transfer.piece].box
+    if isinstance(box, Stripes):
+        return functools.partial(box.of, holding=piece)
+    if box.size == piece.size:
+        return None
+    spans = zip(box.start, piece.start, box.size, strict=True)
+    return itemgetter(tuple(slice(own - first, own - first + size) for own, first, size in spans))
+
+
+class Cargo:
+    """Transfers of this rank's pieces, each with its place in a buffer.
+
+    A steady step meets the same ones again, so a job may remember what it finds out about one.
+    """
+
+    def __init__(self, pairs: Iterable[tuple[Transfer, Tensor]]) -> None:
+        listed = list(pairs)
+        self.transfers = [transfer for transfer, _ in listed]
+        self.parts = [part for _, part in listed]
+        self.weights = [transfer.unit.weight for transfer in self.transfers]
+        self._pieces = [transfer.piece for transfer in self.transfers]
+        self._cuts = [(i, cut) for i, cut in enumerate(map(_cutter, self.transfers)) if cut]
+
+    def __iter__(self) -> Iterator[tuple[Transfer, Tensor]]:
+        return zip(self.transfers, self.parts, strict=True)
+
+    def __len__(self) -> int:
+        return len(self.transfers)
+
+    def within(self, pieces: Pieces) -> list[Tensor]:
+        """Each transfer's part of its weight's pieces."""
+        own: list[Any] = list(map(pieces.__getitem__, self.weights))
+        if not all(own):
+            pairs = zip(self.transfers, own, strict=True)
+            return [t.within(views) if views else _zeros(t) for t, views in pairs]
+        found = list(map(getitem, own, self._pieces))
+        for index, cut in self._cuts:
+            found[index] = cut(found[index])
+        return found
+
+    def without(self, weights: set[Weight], peers: Collection[int] = ()) -> "Cargo":
+        if not peers and (not weights or weights.isdisjoint(self.weights)):
+            return self
+        kept = (t.unit.weight not in weights and t.peer not in peers for t in self.transfers)
+        return Cargo(compress(self, kept))
+
+
+def _zeros(transfer: Transfer) -> Tensor:
+    return torch.zeros(transfer.box.size, dtype=transfer.dtype, device=transfer.unit.weight.device)
+
+
+def _stacked(pairs: Sequence[Pair]) -> Iterator[Pair]:
+    """Equal parts that lie evenly spaced on both sides are copied as one."""
+
+    def form(pair: Pair) -> list[Any]:
+        return [(own.shape, own.stride()) for own in pair]
+
+    def gaps(index: int) -> list[int]:
+        both = zip(pairs[index - 1], pairs[index], strict=True)
+        return [int(new.storage_offset() - old.storage_offset()) for old, new in both]
+
+    start = 0
+    while start < len(pairs):
+        first, stop = pairs[start], start + 1
+        steps, like = gaps(stop) if stop < len(pairs) else [0], form(first)
+        while min(steps) > 0 and stop < len(pairs):
+            if form(pairs[stop]) != like or gaps(stop) != steps:
+                break
+            stop += 1
+        if stop - start > 1:
+            one, other = (
+                own.as_strided((stop - start, *own.shape), (step, *own.stride()))
+                for own, step in zip(first, steps, strict=True)
+            )
+            first = one, other
+        yield first
+        start = stop
+
+
+def _runs(view: Tensor, span: range, part: Tensor) -> Iterator[Pair]:
+    """Pairs a run of the entries of `view` with the flat `part`."""
+    if view.is_contiguous():
+        yield view.view(-1)[span.start : span.stop], part
+        return
+    runs = list(boxes.from_flat(tuple(view.shape), span))
+    for run, flat in zip(runs, part.split([run.numel for run in runs]), strict=True):
+        yield run.of(view), flat.view(run.size)
+
+
+class Link(NamedTuple):
+    """The same entries in an owner's whole units and in a parcel."""
+
+    wholes: list[Tensor]
+    parts: list[Tensor]
+
+
+class Gathering(NamedTuple):
+    """A round in memory."""
+
+    team: Team
+    cells: Tensor
+    own_cell: Tensor
+    targets: list[Tensor]  # in `own_cell`
+    sources: list[Tensor]  # of those, in the parcel from the owners
+    results: Cargo
+
+
+class Bucket:
+    def __init__(
+        self,
+        routes: Routes,
+        wholes: Mapping[Unit, Sequence[Tensor]],
+        memories: Sequence[Memory],
+        channels: int,
+    ) -> None:
+        """`memories` has that of the shard's side, and that of the owner's."""
+        shards, owners = memories
+        self.wholes = {unit: wholes[unit] for unit in routes.owned}
+        self.to_owner, self.from_owner = (
+            Parcel(s, shards) for s in (routes.to_owner, routes.from_owner)
+        )
+        self.from_shard, self.to_shard = (
+            Parcel(s, owners) for s in (routes.from_shard, routes.to_shard)
+        )
+        self.arrivals, self.departures = (
+            self._link(s, owners) for s in (routes.from_shard, routes.to_shard)
+        )
+
+        sent = list(zip(routes.to_owner.transfers, _parts(routes.to_owner, shards), strict=True))
+        kept = [(transfer, self._in_whole(transfer)) for transfer in routes.own]
+        self.sent, self.kept = (
+            [Cargo(pair for pair in own if pair[0].channel == c) for c in range(channels)]
+            for own in (sent, kept)
+        )
+        self.own_results = Cargo(pair for pair in self.kept[0] if pair[0].unit.has_result)
+        returned = _parts(routes.from_owner, shards)
+        pairs = zip(routes.from_owner.transfers, returned, strict=True)
+        self.results = Cargo(pair for pair in pairs if pair[0].span is None)
+        self.streams = [
+            [
+                _gathering(stream, i, own, routes.me, owners, returned)
+                for i, own in enumerate(rounds)
+            ]
+            for stream, rounds in routes.rounds.items()
+        ]
+
+    def _in_whole(self, transfer: Transfer) -> Tensor:
+        return transfer.box.of(self.wholes[transfer.unit][transfer.channel], transfer.unit.box)
+
+    def _link(self, side: Side, memory: Memory) -> Link:
+        alike: dict[tuple[Unit, int], list[tuple[int, Pair]]] = defaultdict(list)
+        for transfer, part in zip(side.transfers, _parts(side, memory), strict=True):
+            view, span = self._in_whole(transfer), transfer.span
+            pairs = [(view, part)] if span is None else _runs(view, span, part)
+            alike[transfer.unit, transfer.channel] += [(transfer.peer, pair) for pair in pairs]
+        by_peer = ([pair for _, pair in sorted(own, key=itemgetter(0))] for own in alike.values())
+        stacked = [pair for own in by_peer for pair in _stacked(own)]
+        return Link([whole for whole, _ in stacked], [part for _, part in stacked])
+
+
+def _gathering(
+    stream: Stream, index: int, plan: Round, me: int, memory: Memory, returned: Sequence[Tensor]
+) -> Gathering:
+    start = index % 2 * stream.round_bytes
+    cells = memory.bytes[start : start + stream.round_bytes]
+    own_cell = cells.view(-1, stream.cell)[stream.team.places[me]]
+    sources = [returned[position] for position, _ in plan.relayed]
+    targets = [
+        memory.view(start + offset, source.dtype, tuple(source.shape))
+        for source, (_, offset) in zip(sources, plan.relayed, strict=True)
+    ]
+    results = ((t, memory.view(start + offset, t.dtype, t.box.size)) for t, offset in plan.results)
+    return Gathering(stream.team, cells, own_cell, targets, sources, Cargo(results))
+
+
+@torch.inference_mode(False)
+def allocate(
+    routes: Sequence[Routes], network: Network, device: torch.device, wire: torch.device
+) -> list[Bucket]:
+    """The buckets take turns in three pairs of buffers, and all have one for their whole units."""
+    slots = [
+        [
+            Memory(max(own.shard_bytes for own in sharing), wire),
+            Memory(max(own.owner_bytes for own in sharing), wire),
+        ]
+        for slot in range(BUCKETS_IN_FLIGHT)
+        if (sharing := routes[slot::BUCKETS_IN_FLIGHT])
+    ]
+    size = max(sum(map(network.whole_bytes, own.owned)) for own in routes)
+    memory, wholes = Memory(network.channels * size, device), {}
+    for own in routes:
+        offset = 0
+        for unit in own.owned:
+            pitch, dtype = network.whole_bytes(unit), network.formats[unit.weight].result
+            starts = [offset + channel * pitch for channel in range(network.channels)]
+            wholes[unit] = [memory.view(start, dtype, unit.box.size) for start in starts]
+            offset += network.channels * pitch
+    return [
+        Bucket(own, wholes, slots[index % BUCKETS_IN_FLIGHT], network.channels)
+        for index, own in enumerate(routes)
+    ]

@@ -1,0 +1,124 @@
+"""The dtypes in which a weight's gradient and its result travel.
+
+The ranks must agree on them, or their messages would have different sizes. They start from what all
+know, the weights' dtypes and options. A rank that finds them unfit says so in its header, and then
+all choose again.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from operator import attrgetter
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardopt.distributed.plan import Unit
+from shardopt.distributed.weights import Weight
+
+NARROW = (torch.bfloat16, torch.float16)
+DTYPES = (*NARROW, torch.float32, torch.float64)
+
+
+class Format(NamedTuple):
+    first: torch.dtype  # of the first channel. The others have the state's.
+    result: torch.dtype
+
+
+def rounding_of(weight: Weight, asked: torch.dtype | None) -> torch.dtype | None:
+    return asked if asked and asked.itemsize < weight.state_dtype.itemsize else None
+
+
+def format_of(weight: Weight, gradient: torch.dtype | None, rounding: torch.dtype | None) -> Format:
+    """A `gradient` of None may have any dtype."""
+    if rounding:
+        return Format(rounding, rounding)
+    return Format(gradient if gradient in NARROW else weight.state_dtype, weight.state_dtype)
+
+
+def planned_formats(units: Iterable[Unit]) -> dict[Weight, Format]:
+    roundings = {unit.weight: unit.rounding for unit in units}
+    return {w: format_of(w, w.param.dtype, rounding) for w, rounding in roundings.items()}
+
+
+class Formats:
+    def __init__(self, units: Sequence[Unit], is_shared: bool, is_blind: bool) -> None:
+        """If `is_blind`, a steady step does not hear the other ranks.
+
+        Then a gradient is narrow only if its parameter's `grad_dtype` says so, since a rank that
+        has no gradient sees that change too.
+        """
+        self.agreed = planned_formats(units)
+        self._weights = list(self.agreed) if is_shared else []
+        self._params = [weight.param for weight in self._weights] if is_blind else []
+        self._is_blind = is_blind
+        self.roundings = {unit.weight: unit.rounding for unit in units if unit.rounding}
+        self._is_rounding_agreed = True
+        self._seen: list[torch.dtype | None] = []
+        self._declared: list[torch.dtype | None] = [param.dtype for param in self._params]
+        self._asked: set[Weight] = set()  # for which this rank has had its say
+
+    @property
+    def has_narrow(self) -> bool:
+        return any(own.first != own.result for own in self.agreed.values())
+
+    def round(self, roundings: Mapping[Weight, torch.dtype]) -> None:
+        own = {weight: roundings[weight] for weight in self.agreed if weight in roundings}
+        self._is_rounding_agreed &= own == self.roundings
+        self.roundings = own
+
+    def _format(self, weight: Weight, gradient: torch.dtype | None) -> Format:
+        return format_of(weight, gradient, self.roundings.get(weight))
+
+    def _is_unfit(self, weight: Weight, gradient: torch.dtype) -> bool:
+        """It would be rounded, or it could be narrower."""
+        agreed = self.agreed[weight].first
+        if self._format(weight, gradient).first == agreed:
+            return False
+        return agreed != weight.state_dtype or not (self._is_blind or weight in self._asked)
+
+    def fit(self, gradients: Mapping[Weight, Sequence[Tensor] | None]) -> bool:
+        own = map(gradients.__getitem__, self._weights)
+        seen = [views[0].dtype if views else None for views in own]
+        declared = list(map(attrgetter("grad_dtype"), self._params))
+        if not self._is_rounding_agreed:
+            return False
+        if declared != self._declared:
+            changes = zip(self._weights, self._declared, declared, strict=True)
+            if any(self._format(w, old) != self._format(w, new) for w, old, new in changes):
+                return False
+        if seen != self._seen:
+            pairs = zip(self._weights, seen, strict=True)
+            if any(dtype and self._is_unfit(weight, dtype) for weight, dtype in pairs):
+                return False
+        self._seen, self._declared = seen, declared
+        return True
+
+    def votes(self, gradients: Mapping[Weight, Sequence[Tensor] | None]) -> list[list[bool]]:
+        """For each weight and each field of its format, the dtypes that this rank needs."""
+        votes = []
+        for weight in self.agreed:
+            dtypes = [view.dtype for view in gradients[weight] or ()][:1]
+            self._asked.update([weight] if dtypes else [])
+            dtypes += [weight.param.grad_dtype] if self._is_blind else []  # type: ignore[list-item]
+            firsts = {self._format(weight, dtype).first for dtype in dtypes}
+            rounding = self.roundings.get(weight)
+            needs = {rounding} if rounding else firsts, {rounding or weight.state_dtype}
+            votes += [[dtype in own for dtype in DTYPES] for own in needs]
+        return votes
+
+    def follow(self, votes: Sequence[Sequence[int]]) -> None:
+        """Given all the ranks' votes together. Where those differ, the state's dtype holds all."""
+        rows = iter(votes)
+        for weight, before in self.agreed.items():
+            first, result = (
+                [dtype for dtype, vote in zip(DTYPES, next(rows), strict=True) if vote]
+                for _ in Format._fields
+            )
+            unheard = [before.first if before.first != before.result else weight.state_dtype]
+            chosen = (
+                own[0] if len(own) == 1 else weight.state_dtype
+                for own in (first or unheard, result)
+            )
+            self.agreed[weight] = Format(*chosen)
+        self._declared = list(map(attrgetter("grad_dtype"), self._params))
+        self._seen, self._is_rounding_agreed = [], True
