@@ -49,7 +49,7 @@ def deduce(weight: Weight) -> Holders | None:
 
 
 def from_replies(replies: Sequence[Mapping[str, Sequence[Box]]]) -> dict[str, Holders]:
-    """Given each rank's pieces of each weight. Replicas, whose reply is one object, share a list."""
+    """Given each rank's pieces of each weight. Replicas have one reply, and share a list."""
     teams = defaultdict(list)
     for rank, reply in enumerate(replies):
         teams[id(reply)].append(rank)

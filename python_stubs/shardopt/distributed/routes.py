@@ -77,7 +77,7 @@ class Side:
 
 
 class Stream(NamedTuple):
-    """A row of cells. The team's members take them in turn, and each round gathers one from each."""
+    """A row of cells, which the team's members take in turn. A round gathers one from each."""
 
     team: Team
     cell: int  # bytes
@@ -187,7 +187,7 @@ class Network(NamedTuple):
 
 
 class Routes:
-    """The four sides of a bucket, and its rounds. What a rank holds and owns passes through none."""
+    """A bucket's four sides, and its rounds. What a rank holds and owns passes through none."""
 
     def __init__(self, units: Sequence[Unit], network: Network, me: int, flags: int) -> None:
         self.me = me
