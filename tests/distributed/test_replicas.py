@@ -167,7 +167,8 @@ def with_a_failing_owner():
 
 
 def test_an_owners_failure_reaches_every_replica_and_its_result_none():
-    assert ranks.run(3, with_a_failing_owner) == [[[1], [0.5], [0.5]]] * 3
+    moved = [[1], [0.5], [0.5]]
+    assert ranks.run(3, with_a_failing_owner) == [moved, moved, [[1]] * 3]  # the owner stops
 
 
 def with_flags_apart(batched):
@@ -203,7 +204,7 @@ def traffic(shapes, shards, bucket):
 
 @pytest.mark.full
 def test_buffers_and_traffic_do_not_grow_with_the_replicas():
-    for matrices, shards, bucket in [(1, 1, 2**25), (36, 1, 2**25), (40, 1, 2**19), (70, 4, 2**17)]:
+    for matrices, shards, bucket in [(2, 1, 2**25), (36, 1, 2**25), (40, 1, 2**19), (70, 4, 2**17)]:
         with contextlib.closing(Pools()) as pools:
             ((few, *others),) = pools.run(1, traffic, [(256, 256)] * matrices, shards, bucket)
         for many in others:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, TypedDict
 
+import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
@@ -35,6 +36,7 @@ class SharedOptions(TypedDict, total=False):
     split_fused: bool
     per_head: bool
     cautious_weight_decay: bool
+    communication_dtype: torch.dtype | None
 
 
 def defaults_for(algorithm: Algorithm, given: Options) -> Group:
@@ -93,6 +95,7 @@ class MatrixOptimizer(ShardedOptimizer):
         split_fused: bool = False,
         per_head: bool = False,
         cautious_weight_decay: bool = False,
+        communication_dtype: torch.dtype | None = None,
         **options: Any,
     ) -> None:
         rates = {"lr": lr, "weight_decay": weight_decay}
@@ -103,6 +106,8 @@ class MatrixOptimizer(ShardedOptimizer):
             defaults["adamw_lr"] = adamw_lr
         if cautious_weight_decay:
             defaults["cautious_weight_decay"] = cautious_weight_decay
+        if communication_dtype is not None:
+            defaults["communication_dtype"] = communication_dtype
         self.algorithm, self.update_rule = algorithm.name, algorithm
         engine = MatrixEngine(algorithm)
         engine.admit_group(defaults | {"unscheduled_lr": 1.0})

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from shardopt.distributed import agreement, devices
@@ -37,7 +38,7 @@ def _is_remote(value: Any) -> bool:
 
 def _text(value: Any) -> str:
     """Alike for 1 and 1.0, and for a list and a tuple. Functions and objects are not compared."""
-    if value is None or isinstance(value, bool | str):
+    if value is None or isinstance(value, bool | str | torch.dtype):
         return repr(value)
     if isinstance(value, float | numbers.Real) or _is_scalar(value):
         return repr(float(value)).removesuffix(".0")

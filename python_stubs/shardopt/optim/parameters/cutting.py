@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from shardopt.distributed import boxes
 from shardopt.distributed.boxes import Box, Shape
+from shardopt.distributed.formats import rounding_of
 from shardopt.distributed.plan import Unit
 from shardopt.distributed.stripes import Stripes
 from shardopt.distributed.weights import Weight
@@ -171,7 +172,8 @@ def cut(weight: Weight, algorithm: Algorithm, options: Options) -> dict[Unit, Ma
         raise ValueError(f"{weight.label} {error}") from None
     itemsize = weight.state_dtype.itemsize
     nbytes = {s: itemsize * sum(map(math.prod, m.state.values())) for s, m in matrices.items()}
+    unit = functools.partial(Unit, rounding=rounding_of(weight, options.get("communication_dtype")))
     return {
-        Unit(weight, box, matrices[box.size].cost.mean, nbytes[box.size]): matrices[box.size]
+        unit(weight, box, matrices[box.size].cost.mean, nbytes[box.size]): matrices[box.size]
         for box in parts
     }

@@ -11,6 +11,7 @@ from torch import Tensor
 from shardopt.distributed import checkpoint, devices, groups, tallies
 from shardopt.distributed.boxes import Box
 from shardopt.distributed.checkpoint import ShardedState
+from shardopt.distributed.formats import rounding_of
 from shardopt.distributed.plan import Unit
 from shardopt.distributed.roster import Roster
 from shardopt.distributed.weights import Weight
@@ -72,6 +73,7 @@ class MatrixEngine:
         self._history = History()
         self._store = Store([], [], {})
         self._agenda: Agenda | None = None
+        self._roundings: list[torch.dtype | None] | None = None  # of each variant
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_agenda": None}
@@ -162,7 +164,7 @@ class MatrixEngine:
 
     def _make_agenda(self) -> Agenda:
         store, records = self._store, self._records
-        exchanges = [each for each in self.roster.exchanges.values() if each.group]
+        exchanges = [each for each in self.roster.exchanges.values() if each.is_needed]
         buckets = enumerate(owned for each in exchanges for owned in each.owned)
         bucket_of: dict[Unit, Hashable] = {u: index for index, owned in buckets for u in owned}
         positions = {
@@ -237,7 +239,22 @@ class MatrixEngine:
     def own_names(self, weight: Weight) -> set[str]:
         return {"header", *_saved_names(self._records[weight].matrices), *self._store.names[weight]}
 
+    def _follow_roundings(self, options: Sequence[Group]) -> None:
+        """What is rounded passes through the exchange's buffers, even in one process."""
+        asked = [own.get("communication_dtype") for own in options]
+        if asked == self._roundings:
+            return
+        if self._is_capturing():
+            raise cannot_capture("it has not stepped yet with these options; warm it up first")
+        roundings = {w: rounding_of(w, asked[own.kind.group]) for w, own in self._records.items()}
+        self.roster.round({weight: dtype for weight, dtype in roundings.items() if dtype})
+        if self._agenda:
+            self.retire()
+        self._agenda, self._roundings = None, asked
+
     def prepare_step(self, context: Context, grads: Gradients, idle: bool) -> Callable[[], None]:
+        options = [variant.options(context.groups) for variant in self._variants]
+        self._follow_roundings(options)
         agenda, history = self._agenda, self._history
         is_warm = agenda is not None and all(call.has_counts for call in agenda.all_calls)
         if not is_warm and self._is_capturing():
@@ -249,7 +266,6 @@ class MatrixEngine:
                 device = agenda.batched_device
                 if device and not (history.replays and history.replays.count.device == device):
                     history.replays = Replays(device)
-        options = [variant.options(context.groups) for variant in self._variants]
         return Step(agenda, history, options, tensors, grads, self.waits).run
 
     def settle(self) -> None:

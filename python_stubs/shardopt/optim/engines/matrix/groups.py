@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable
 from typing import Annotated, TypedDict
 
+import torch
 from torch import Tensor
 
 from shardopt.distributed.boxes import Shape
@@ -34,6 +35,7 @@ class RareOptions(TypedDict, total=False):
     num_heads: Annotated[int | list[int] | None, optional(HEADS)]
     use_muon: Annotated[bool, one_of(False, True)]
     cautious_weight_decay: Annotated[bool, one_of(False, True)]
+    communication_dtype: Annotated[torch.dtype | None, one_of(None, torch.bfloat16, torch.float32)]
     adamw_lr: Annotated[float | Tensor | None, optional(NON_NEGATIVE)]
     # The group's `lr` at which `adamw_lr` and the rules' rates hold as they were given.
     unscheduled_lr: Annotated[float, POSITIVE]

@@ -11,11 +11,11 @@ from torch import Tensor
 from shardopt._torch_private import foreach_add_
 from shardopt.distributed import devices
 from shardopt.distributed.boxes import Box
+from shardopt.distributed.buffers import Cargo
 from shardopt.distributed.exchange import Status
 from shardopt.distributed.plan import Unit
 from shardopt.distributed.presence import Presence
 from shardopt.distributed.roster import Roster
-from shardopt.distributed.routes import Transfer
 from shardopt.distributed.weights import Weight
 from shardopt.optim import schedule
 from shardopt.optim.algorithm import Algorithm
@@ -72,7 +72,10 @@ class Agenda:
     calls: Mapping[Hashable, Sequence[Call]]  # by bucket. What no other rank shares has None.
 
     def __post_init__(self) -> None:
-        self.alone = [weight for weight in self.kinds if len(weight.ranks) == 1 and weight.pieces]
+        sent = {
+            w for each in self.roster.exchanges.values() if each.is_needed for w in each.weights
+        }
+        self.alone = [weight for weight in self.kinds if weight not in sent and weight.pieces]
         self.devices = {kind.device for kind in self.kinds.values()}
         self.batched_device = next(filter(devices.is_batched, self.devices), None)
         self.all_calls = [call for own in self.calls.values() for call in own]
@@ -310,7 +313,7 @@ class Step:
             self._call(call, grads, [unused if grad is None else grad for grad in grads], None)
         return Status.NONE
 
-    def deliver(self, results: Sequence[tuple[Transfer, Tensor]]) -> None:
+    def deliver(self, results: Cargo) -> None:
         by_kind = defaultdict(list)
         for transfer, update in results:
             by_kind[self.kinds[transfer.unit.weight]].append((transfer, update))
