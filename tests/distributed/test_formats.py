@@ -35,7 +35,8 @@ def train(name, dtype, steps, batched=False, **options):
     torch.manual_seed(0)
     params = [nn.Parameter(placed(torch.randn(shape).to(dtype))) for shape in SHAPES]
     with as_on_a_gpu() if batched else contextlib.nullcontext():
-        optimizer, sent = CLASSES[name](params, lr=0.05, **OURS[name], **options), []
+        blocks = {"max_precond_dim": 20} if name == "Shampoo" else {}  # larger than their padding
+        optimizer, sent = CLASSES[name](params, lr=0.05, **OURS[name] | blocks, **options), []
         for given, declared, changes in steps:
             optimizer.zero_grad()
             optimizer.param_groups[0].update(changes)

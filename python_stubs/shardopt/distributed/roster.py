@@ -115,8 +115,10 @@ class Roster:
             yield
         except Exception as caught:
             error, message = caught, f"on rank {groups.my_rank()}: {caught}"
-        # Twice, so that news from a small group passes through a large one to every rank.
-        for key in sorted(self.exchanges) * min(2, len(self.exchanges)):
+        # Twice, so that news from a small group passes through a large one to every rank. A
+        # group of all the ranks is enough by itself.
+        keys, world = sorted(self.exchanges), dist.get_world_size() if dist.is_initialized() else 1
+        for key in [key for key in keys if len(key[0]) == world][:1] or keys * 2:
             ranks, device = key[0], self.exchanges[key].wire
             if groups.reduce(ranks, [bool(message)], dist.ReduceOp.MAX, device)[0]:
                 message = next(filter(None, groups.gather(ranks, message)), None)
