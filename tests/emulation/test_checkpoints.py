@@ -165,6 +165,14 @@ def start_over():
         assert model[0] in optimizer.state
         totals = [sorted(float(own.sum()) for own in each) for each in (values(optimizer), wanted)]
         assert totals[0] == totals[1]
+        saved = optimizer.state_dict()
+        for param, entry in zip(group["params"], saved["state"].values(), strict=True):  # as ZeRO
+            optimizer.state[param] = {name: own.to(emulation.TYPE) for name, own in entry.items()}
+        with meter.extra(peaks, "entries put into the state"):
+            optimizer.stats()
+        torch.testing.assert_close(
+            optimizer.state_dict()["state"][0]["header"], saved["state"][0]["header"]
+        )
     return peaks
 
 

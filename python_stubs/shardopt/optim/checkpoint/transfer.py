@@ -3,7 +3,7 @@
 import copy
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from typing import Any
 
 import torch
@@ -138,6 +138,8 @@ def load(
             check_tensors(weight, entry, expected)
             used[weight] |= expected.keys()
     make_way()
+    for weight, (_, entry) in trained.items():
+        _off_the_device(context.state, weight, entry, used[weight])
     engine.load(context, {w: trained[w] for w in engine.roster.in_order() if w in trained})
     replaced = users_entries(plan, context.state)
     for weight, added in replaced.items():
@@ -149,6 +151,14 @@ def load(
         if added:
             context.state.setdefault(weight.param, {}).update(copied(added, replaced.get(weight)))
     return plan
+
+
+def _off_the_device(state: entries.State, weight: Weight, entry: Entry, names: Set[str]) -> None:
+    """ZeRO puts a checkpoint's tensors in `state`, on the device, where the state must be made."""
+    for name in names & entry.keys():
+        if entries.get(state, weight, name) is entry[name] and not entry[name].is_meta:
+            entry[name] = entry[name].cpu()
+            entries.update(state, weight, {name: entry[name]})
 
 
 def _is_empty(value: Any) -> bool:
