@@ -1,23 +1,28 @@
-"""Each rank's load under the real planner. Every weight is taken to be sharded evenly."""
+"""Each rank's load under the real planner. Weights are taken to be cut in rows, as FSDP2 does."""
 
 import math
 import re
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
+from torch.distributed.tensor import Replicate, Shard
 
-from shardopt.distributed import plan
+from shardopt.distributed import holders, plan, traffic
+from shardopt.distributed.formats import planned_formats
+from shardopt.distributed.holders import Holders
 from shardopt.distributed.plan import Unit
-from shardopt.distributed.routes import BUCKETS_IN_FLIGHT
+from shardopt.distributed.routes import Network, flag_count
+from shardopt.distributed.spread import Spreads
 from shardopt.distributed.weights import Weight
 from shardopt.forecast.reading import Setup
 from shardopt.optim.algorithm import Cost
 from shardopt.optim.parameters.cutting import PASSES_PER_ENTRY, cut
 from shardopt.optim.schedule import phase_of
+from shardopt.sharding_rules.layout import from_placements
 
 LISTED_EXPERT = re.compile(r"(.*experts)\.(?:expert_)?(\d+)\.")
 
@@ -37,6 +42,7 @@ class Machine(NamedTuple):
     device: torch.device
     flops_per_second: float
     bytes_per_second: float
+    node_size: int = 8  # in ranks
 
 
 @dataclass
@@ -49,6 +55,8 @@ class Load:
     buffer_bytes: float = 0
     sent_bytes: float = 0
     received_bytes: float = 0
+    sent_between_nodes: float = 0
+    received_between_nodes: float = 0
 
 
 class Times(NamedTuple):
@@ -63,35 +71,6 @@ class Forecast(NamedTuple):
     together: Times  # seconds, with all refreshes in one step
     staggered: Times
     planning_seconds: float
-
-
-def _add_traffic(
-    loads: Sequence[Load], buckets: Sequence[Sequence[Unit]], mesh: Mesh, homes: Mapping[Unit, int]
-) -> None:
-    """`homes` has the group that holds each expert. Every shard holds a part of the other units."""
-    tables: list[dict[int | None, list[float]]]
-    tables = [defaultdict(lambda: [0.0] * len(buckets)) for _ in range(3)]
-    owned, kept, held = tables  # by owner, what it need not send of that, and by home
-    by_replica: dict[tuple[int, int | None], float] = defaultdict(float)
-    for index, bucket in enumerate(buckets):
-        for unit in bucket:
-            home = homes.get(unit)
-            part = unit.nbytes / mesh.shards * (1 if home is None else mesh.expert_groups)
-            owned[unit.owner][index] += unit.nbytes
-            kept[unit.owner][index] += part * (home in (None, unit.owner % mesh.expert_groups))
-            held[home][index] += part
-            by_replica[unit.owner // mesh.shards, home] += part
-    for rank, load in enumerate(loads):
-        # As an owner it sends a result to every replica. As a shard it gets its part of the rest.
-        own, local, home = owned[rank], kept[rank], rank % mesh.expert_groups
-        returned = [size * mesh.replicas - part for size, part in zip(own, local, strict=True)]
-        parts = [a + b - c for a, b, c in zip(held[None], held[home], local, strict=True)]
-        gradients = sum(by_replica[rank // mesh.shards, key] for key in (None, home)) - sum(local)
-        load.sent_bytes += gradients + sum(returned)
-        load.received_bytes += sum(own) - sum(local) + sum(parts)
-        slots = range(min(BUCKETS_IN_FLIGHT, len(buckets)))
-        sides = (max(side[slot::BUCKETS_IN_FLIGHT]) for side in (returned, parts) for slot in slots)
-        load.buffer_bytes += max(own) + sum(sides)
 
 
 def _home(name: str, expert: int, experts: int, mesh: Mesh) -> int:
@@ -109,22 +88,41 @@ def _listed_homes(weights: Sequence[Weight], mesh: Mesh) -> dict[Weight, int]:
     return {w: _home(name, index, counts[name], mesh) for w, (name, index) in found.items()}
 
 
+def _holders(weight: Weight, mesh: Mesh, is_stack: bool, ranks: tuple[int, ...]) -> Holders:
+    """Each group has some of a stack's experts, and cuts those in rows."""
+    grid = mesh.replicas, mesh.shards // mesh.expert_groups, mesh.expert_groups
+    placements = Replicate(), Shard(1 if is_stack else 0), Shard(0)
+    layout = from_placements(placements, len(weight.shape), grid)
+    return holders.on_grid(layout, weight.shape, grid, ranks)
+
+
 def _exchange(
-    units: list[Unit],
+    units: Mapping[Weight, Sequence[Unit]],
     loads: Sequence[Load],
+    members: Sequence[int],
     mesh: Mesh,
-    homes: Mapping[Unit, int],
+    stacks: Collection[Weight],
     machine: Machine,
 ) -> None:
-    plan.assign_owners(units, mesh.ranks)
-    for unit in units:
+    """Adds to the loads of the ranks `members`, which form the `mesh`."""
+    ranks, nodes = tuple(range(mesh.ranks)), [rank // machine.node_size for rank in members]
+    held = {w.name: _holders(w, mesh, w in stacks, ranks) for w, own in units.items() if own}
+    spreads, listed = Spreads(held, mesh.ranks), [u for own in units.values() for u in own]
+    plan.place_owners(listed, spreads, nodes)
+    if mesh.ranks > 1 and listed:
+        limit = plan.bucket_bytes(machine.device)
+        buckets = plan.fill_buckets(listed, mesh.ranks, limit)
+        network = Network.of(buckets, spreads, planned_formats(listed), 1, limit)
+        counts = traffic.count(buckets, network, nodes, flag_count(len(units), mesh.ranks))
+        for rank, own in zip(members, counts, strict=True):
+            for name, count in own._asdict().items():
+                vars(loads[rank])[name] += count
+    for unit in listed:
+        unit.owner = members[unit.owner]
         load = loads[unit.owner]
         load.units += 1
         load.flops += unit.flops
         load.state_bytes += unit.state_bytes
-    if mesh.ranks > 1:
-        buckets = plan.fill_buckets(units, mesh.ranks, plan.bucket_bytes(machine.device))
-        _add_traffic(loads, buckets, mesh, homes)
 
 
 def _times(
@@ -153,31 +151,30 @@ def forecast(setup: Setup, mesh: Mesh, machine: Machine) -> Forecast:
     ranks, groups = tuple(range(mesh.ranks)), mesh.expert_groups
     listed = _listed_homes(weights, mesh) if groups > 1 else {}
     costs: dict[Unit, Cost] = {}
-    exchanges: dict[int | None, list[Unit]] = defaultdict(list)
-    homes: dict[Unit, int] = {}
+    exchanges: dict[int | None, dict[Weight, list[Unit]]] = defaultdict(dict)
+    stacks: set[Weight] = set()
     entries = moment_bytes = 0.0
 
     start = time.perf_counter()
     for weight in weights:
         options = setup.options(weight)
-        matrices = cut(replace(weight, ranks=ranks), setup.algorithm, options)
+        shared = replace(weight, ranks=ranks)
+        matrices = cut(shared, setup.algorithm, options)
         costs |= {unit: matrix.cost for unit, matrix in matrices.items()}
-        exchanges[listed.get(weight)] += matrices
-        for unit in matrices if groups > 1 and options["batch_dims"] else ():
-            homes[unit] = _home(weight.name, unit.box.start[0], weight.shape[0], mesh)
+        exchanges[listed.get(weight)][shared] = list(matrices)
+        if matrices and groups > 1 and options["batch_dims"]:
+            _home(weight.name, 0, weight.shape[0], mesh)  # which checks the count
+            stacks.add(shared)
         if not matrices:
             entries += math.prod(weight.shape) / mesh.shards
             moment_bytes += 2 * math.prod(weight.shape) * weight.state_dtype.itemsize / mesh.shards
-    if groups > 1 and not (homes or listed):
+    if groups > 1 and not (stacks or listed):
         raise ValueError(f"the mesh has ep={groups}, but the model has no experts; use dp")
     loads = [Load(flops=PASSES_PER_ENTRY * entries, state_bytes=moment_bytes) for _ in ranks]
-    _exchange(exchanges.pop(None, []), loads, mesh, homes, machine)
+    _exchange(exchanges.pop(None, {}), loads, ranks, mesh, stacks, machine)
+    within = Mesh(mesh.shards // groups, mesh.replicas)
     for home, units in exchanges.items():
-        _exchange(
-            units, loads[home::groups], Mesh(mesh.shards // groups, mesh.replicas), {}, machine
-        )
-        for unit in units:
-            unit.owner = unit.owner * groups + (home or 0)
+        _exchange(units, loads, ranks[home::groups], within, (), machine)
     seconds = time.perf_counter() - start
 
     busiest = max(load.flops for load in loads) or 1
