@@ -7,6 +7,7 @@ Their shards are on the host, but their mesh is the device's, as under PyTorch's
 no collective is ever given a host tensor, which NCCL would refuse.
 """
 
+import bisect
 import functools
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -44,14 +45,13 @@ def _mesh(group: dist.ProcessGroup, device_type: str) -> DeviceMesh:
     return DeviceMesh.from_group(group, device_type)
 
 
-@functools.lru_cache(maxsize=16)
-def _place_in(ranks: groups.Ranks, rank: int) -> int:
-    return ranks.index(rank)
+def _my_place(weight: Weight) -> int:
+    return bisect.bisect_left(weight.ranks, groups.my_rank())
 
 
 def _my_chunk(shape: Shape, weight: Weight) -> tuple[Chunks, Box]:
     chunks = Chunks(shape, len(weight.ranks))
-    return chunks, chunks.of(_place_in(weight.ranks, groups.my_rank()))
+    return chunks, chunks.of(_my_place(weight))
 
 
 def as_shard(local: Tensor, shape: Shape, mesh: DeviceMesh) -> DTensor:
@@ -143,7 +143,7 @@ def restore(saved: Iterable[tuple[Weight, Tensor, ShardedState]]) -> None:
             planned.append(Move(weight, state.dtype, source, target))
             continue
         if relays := _relays(state, len(passed_on)):
-            me = _place_in(weight.ranks, groups.my_rank())
+            me = _my_place(weight)
             relay = Side(relays, {b: own for b, own in state.local.items() if me in relays[b]})
             passed_on.append(Move(weight, state.dtype, relay, target))
             target = relay

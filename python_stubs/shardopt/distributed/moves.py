@@ -25,7 +25,7 @@ SHARE = 7 / 16
 
 
 class Chunks(NamedTuple):
-    """Stands for the holders of a tensor that is `Shard(0)` among `count` ranks."""
+    """Stands for the holders of a tensor that is `Shard(0)` among some ranks."""
 
     shape: Shape
     ranks: int

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from shardopt.distributed import groups
@@ -14,13 +13,9 @@ Tallies = Mapping[Weight, Sequence[int]]
 
 
 def _reduced(roster: Roster, own: Tallies, op: Any) -> Tallies:
-    reduced = {}
+    reduced: dict[Weight, Sequence[int]] = {}
     for (ranks, _), exchange in sorted(roster.exchanges.items()):
-        rows = [own[weight] for weight in exchange.weights]
-        if rows and len(ranks) > 1:
-            table = torch.tensor(rows, device=exchange.weights[0].collective_device)
-            dist.all_reduce(table, op, groups.group_for(ranks))
-            rows = table.tolist()
+        rows = groups.reduce(ranks, [own[w] for w in exchange.weights], op, exchange.wire)
         reduced.update(zip(exchange.weights, rows, strict=True))
     return reduced
 
