@@ -28,7 +28,7 @@ TINY = 1000
 
 def _cost(call: Callable[[], Any]) -> tuple[Any, list[float]]:
     """Its result, and then its seconds and all-to-alls."""
-    usual, calls = dist.all_to_all_single, []
+    usual, calls = dist.all_to_all_single, list[None]()
 
     def counted(*args: Any, **kwargs: Any) -> Any:
         calls.append(None)
@@ -94,10 +94,10 @@ def device_peaks() -> dict[str, float]:
     from tests.emulation.memory import Meter
 
     device, peaks = emulation.load(), dict[str, int]()
-    mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)
+    mesh = DeviceMesh.from_group(models.mesh_with().get_group(), device.type)
     shard = functools.partial(torch.zeros, 1024, 2048, device=device)
     params = [nn.Parameter(DTensor.from_local(shard(), mesh, [Shard(0)])) for _ in range(32)]
-    with Meter() as meter:
+    with Meter() as meter:  # type: ignore[no-untyped-call]
         optimizer = shardopt.optim.Muon(params)
         # Like a step, this makes the exchange's buffers, which stay.
         peaks["the state"] = sum(own["local_state_bytes"] for own in optimizer.stats().values())

@@ -134,7 +134,7 @@ def _relays(state: ShardedState, turn: int) -> Holders | None:
 
 def restore(saved: Iterable[tuple[Weight, Tensor, ShardedState]]) -> None:
     """Fills each state from a whole tensor, or from what `export` made. Collective, like that."""
-    planned, passed_on = [], []
+    planned, passed_on = list[Move](), list[Move]()
     for weight, tensor, state in saved:
         target = Side(state.holders, state.local)
         if not isinstance(tensor, DTensor):

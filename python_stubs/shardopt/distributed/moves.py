@@ -193,7 +193,7 @@ def _among(moves: Sequence[Move]) -> None:
     dtypes = sorted({move.dtype for move in moves}, key=str)
     streams = {dtype: (Streams(), Streams()) for dtype in dtypes}
     legs: dict[Hashable, tuple[list[Leg], list[Leg]]] = {}
-    copies = []
+    copies: list[tuple[Tensor, Tensor]] = []
     for move in moves:
         source, target = move.source.local, move.target.local
         devices.record_use([*source.values(), *target.values()])

@@ -10,8 +10,8 @@ import io
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint import DefaultSavePlanner, WriteItem
-from torch.distributed.checkpoint.planner import WriteItemType
+from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
+from torch.distributed.checkpoint.planner import WriteItem, WriteItemType
 
 from shardopt.optim.checkpoint import fitting
 

@@ -140,7 +140,9 @@ def from_adamw(
         step, betas = int(entry.get("step", 0)), plan.placements[weight].options(groups)["betas"]
         moments = {
             name: Moment(parts[name], _rescaling(float(theirs), ours, step))
-            for name, theirs, ours in zip(parts, group.get("betas", betas), betas, strict=True)
+            for name, theirs, ours in zip(
+                parts, group.get("betas", tuple(betas)), betas, strict=True
+            )
         }
         kept = {momentum: Moment(parts["exp_avg"])} if momentum else {}
         sources[weight] = Source(kept | moments, step)

@@ -17,7 +17,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint import DefaultLoadPlanner, LoadPlan, TensorStorageMetadata
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+from torch.distributed.checkpoint.planner import LoadPlan
 from torch.distributed.tensor import DTensor
 
 from shardopt._torch_private import tree_map_only
@@ -108,7 +110,7 @@ def install() -> None:
             _fit(planner.state_dict, planner.metadata.state_dict_metadata)
         return usual(planner)
 
-    DefaultLoadPlanner.create_local_plan = create_local_plan  # type: ignore[method-assign]
+    DefaultLoadPlanner.create_local_plan = create_local_plan  # type: ignore[assignment,method-assign]
 
 
 def refitted(entry: Any) -> Mapping[str, Tensor | None]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from shardopt._torch_private import tree_leaves
 from shardopt.optim.checkpoint import transfer
-from shardopt.optim.checkpoint.format import NOT_SAVED, refusal
+from shardopt.optim.checkpoint.format import NOT_SAVED, Entry, refusal
 from shardopt.optim.checkpoint.transfer import copied
 from shardopt.optim.engines.protocol import Context, Engine
 from shardopt.optim.options import Group
@@ -41,7 +41,8 @@ def by_position(plan: Plan, context: Context) -> dict[str, Any]:
         ids = [positions.setdefault(param, len(positions)) for param in group["params"]]
         groups.append(_saved_options(group) | {"params": ids})
     # PyTorch wants an entry for every parameter, also from a rank that its mesh leaves out.
-    exported = {w: {} for w in plan.placements if is_elsewhere(w)} | transfer.export(plan, context)
+    absent = {weight: Entry() for weight in plan.placements if is_elsewhere(weight)}
+    exported = absent | transfer.export(plan, context)
     state = {positions[weight.param]: entry for weight, entry in exported.items()}
     return {"state": _extras(context) | dict(sorted(state.items())), "param_groups": groups}
 
