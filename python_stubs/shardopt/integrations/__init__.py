@@ -11,11 +11,11 @@ __all__ = ["Patch", "patch"]
 _active: dict[ModuleType, Patch] = {}
 
 
-def patch(library: ModuleType) -> Patch:
+def patch(library: ModuleType, *, exact: bool = False) -> Patch:
     """Makes the optimizers that `library` builds from now on take sharded parameters.
 
     The handle undoes this, through `.undo()` or a `with`. Patching what is already patched changes
-    nothing, and gives a handle that undoes nothing.
+    nothing, and gives a handle that undoes nothing. `exact` is as in `distribute`.
     """
     name = getattr(library, "__name__", repr(library))
     if name != "heavyball":
@@ -30,7 +30,9 @@ def patch(library: ModuleType) -> Patch:
             f"shardopt.patch knows HeavyBall 0.18.7 and 3.x, but version {version} is installed. "
             "Install one of those, or wrap a class with shardopt.distribute(cls)."
         )
-    handle = Patch()
+    handle = Patch(exact)
+    if library in _active and _active[library].active and _active[library].exact != exact:
+        raise ValueError(f"{name} is patched already, with exact={not exact}; undo that first")
     if library not in _active or not _active[library].active:
         try:
             adapter.install(library, handle)

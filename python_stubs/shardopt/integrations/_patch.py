@@ -16,7 +16,8 @@ from shardopt.optim.distribute import Adapter, Distributed, distributed_class
 class Patch:
     """The handle that `shardopt.patch` returns. Optimizers built meanwhile outlive it."""
 
-    def __init__(self) -> None:
+    def __init__(self, exact: bool = False) -> None:
+        self.exact = exact
         self._undo: list[Callable[[], object]] = []
 
     @property
@@ -69,7 +70,7 @@ def distribute_subclasses(
         takes_params = list(inspect.signature(cls.__init__).parameters)[1] in ("params", "args")
         # CPython cannot take a __new__ out of a class again, so once undone this one stands aside.
         return object.__new__(
-            distributed_class(cls, adapter)
+            distributed_class(cls, adapter, patch.exact)
             if patch.active and takes_params and needs_it(cls)
             else cls
         )

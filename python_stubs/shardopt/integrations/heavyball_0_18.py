@@ -1,13 +1,13 @@
 """HeavyBall 0.18.7: its classes run at the owners, with their primitives on our ops.
 
-The arithmetic stays HeavyBall's, faults included; docs/heavyball.md lists them.
+The arithmetic stays HeavyBall's, faults included; docs/third-party.md lists them.
 """
 
 import functools
 import inspect
 import warnings
 from collections.abc import Callable, Sequence
-from types import ModuleType
+from types import MappingProxyType, ModuleType
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from shardopt import ops
+from shardopt._torch_private import tree_leaves
 from shardopt.integrations._patch import Patch, distribute_subclasses, rebind, replace
 from shardopt.optim.distribute import Adapter
 
@@ -27,7 +28,20 @@ def supports(version: str) -> bool:
     return version == "0.18.7"
 
 
+def _state_of(optimizer: Optimizer, param: Tensor) -> Any:
+    return optimizer.state[param]
+
+
+def _state_size(optimizer: Optimizer) -> int:
+    leaves = tree_leaves(list(optimizer.state.values()))
+    return sum(leaf.nbytes for leaf in leaves if isinstance(leaf, Tensor))
+
+
 class _Adapter(Adapter):
+    exact_call = "shardopt.patch(heavyball, exact=True)"
+    # The library's look for the state by address, where only an instance has it.
+    methods = MappingProxyType({"state_": _state_of, "state_size": _state_size})
+
     def prepare(self, instance: Optimizer) -> None:
         # foreach=False steps a copy of the group, which no scheduler or checkpoint reaches.
         vars(instance)["get_groups"] = lambda group: [group]

@@ -4,14 +4,16 @@ Its refresh, Kron update and Newton-Schulz are other formulas than ours, and sta
 tensors carry a leading axis for parameters of equal shape, which the ops take as a batch.
 """
 
-from collections.abc import Callable, Sequence
-from types import ModuleType
+import sys
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from types import MappingProxyType, ModuleType
 from typing import Any, NoReturn
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from shardopt import ops
+from shardopt.integrations import heavyball_batches
 from shardopt.integrations._patch import Patch, distribute_subclasses, has_shards, replace
 from shardopt.optim.distribute import Adapter
 
@@ -30,26 +32,67 @@ def _refuse(name: str, cause: str, fix: str) -> NoReturn:
     raise NotImplementedError(f"heavyball.{name} cannot take sharded parameters: {cause}. {fix}.")
 
 
+def _state_of(optimizer: Optimizer, param: Tensor, fail: bool = True) -> Any:
+    return optimizer.state[param].get(0, {})
+
+
 class _Adapter(Adapter):
+    exact_call = "shardopt.patch(heavyball, exact=True)"
+    # The library's looks for the state by address, where only an instance has it.
+    methods = MappingProxyType({"state_": _state_of})
+
+    def may_batch(
+        self, cls: type[Optimizer], args: Sequence[Any], options: Mapping[str, Any]
+    ) -> bool:
+        """Not with the user's code, which may couple only at times, nor a graph for each batch."""
+        clips = [*args, *(value for name, value in options.items() if name.endswith("clipping"))]
+        code = [cls, *(getattr(clip, "func", clip) for clip in clips if callable(clip))]
+        is_own = all(each.__module__.partition(".")[0] == "heavyball" for each in code)
+        return is_own and options.get("compile_step") is not True
+
+    def phase(self, instance: Any) -> Hashable:
+        utils, group = sys.modules["heavyball.utils"], instance.param_groups[0]
+        schedule = instance.precond_schedule
+        refreshes = schedule is not None and utils.psgd_should_update(
+            dict(instance.inner_group), schedule
+        )
+        switches = [
+            (name, value if isinstance(value, str | None) else bool(value))
+            for name, value in group.items()
+            if isinstance(value, str | int | float | None) and name != "is_preconditioning"
+        ]
+        # The module tells whether the patch is still in place.
+        return refreshes, utils.compile_mode, utils.dampen_grad.__module__, *switches
+
+    def copy_to_fellows(self, states: Sequence[dict[Any, Any]]) -> None:
+        for state in states[1:]:
+            state[0]["step"] = states[0][0]["step"]
+
     def evaluate(self, optimizer: Any, closure: Callable[[], Any]) -> Any:
         return optimizer._handle_closure(closure)  # SAMWrapper replaces it
 
-    def check(self, optimizer: Optimizer, arguments: Sequence[Any]) -> None:
+    def check(self, optimizer: Optimizer, arguments: Sequence[Any], exact: bool) -> None:
         name = type(optimizer).__name__
+        if getattr(optimizer, "hessian_approx", False):
+            _refuse(name, "hessian_approx runs the model inside the step", "Leave it off")
+        if any(group.get("param_ecc") for group in optimizer.param_groups):
+            _refuse(name, "param_ecc changes the parameters' dtype", "Leave it off")
+        if not exact:
+            self._check_uncoupled(optimizer, arguments)
+
+    def _check_uncoupled(self, optimizer: Optimizer, arguments: Sequence[Any]) -> None:
+        name, otherwise = type(optimizer).__name__, f", or {self.exact_call}"
         for ancestor in type(optimizer).__mro__:
             if ancestor.__name__ in COUPLED:
-                _refuse(name, *COUPLED[ancestor.__name__])
+                cause, fix = COUPLED[ancestor.__name__]
+                _refuse(name, cause, fix + otherwise)
         clips = [getattr(optimizer, f"{kind}_clipping", None) for kind in ("gradient", "update")]
         for value in (*arguments, *clips):
             clip = getattr(value, "func", value)
             clip_name = getattr(clip, "__name__", clip if isinstance(clip, str) else "")
             if str(clip_name).startswith("global_"):
                 cause = "its clipping takes a norm across parameters"
-                _refuse(name, cause, "Call shardopt.clip_grad_norm_ before the step")
-        if getattr(optimizer, "hessian_approx", False):
-            _refuse(name, "hessian_approx runs the model inside the step", "Leave it off")
-        if any(group.get("param_ecc") for group in optimizer.param_groups):
-            _refuse(name, "param_ecc changes the parameters' dtype", "Leave it off")
+                _refuse(name, cause, "Call shardopt.clip_grad_norm_ before the step" + otherwise)
 
 
 _ADAPTER = _Adapter()
@@ -93,6 +136,7 @@ def _guard_sam(library: ModuleType, patch: Patch) -> None:
 def install(library: ModuleType, patch: Patch) -> None:
     if hasattr(library.chainable, "BucketGuard"):  # the leading axis came with this
         _route_primitives(library.utils, patch)
+        heavyball_batches.install(library, patch)
     if hasattr(library, "SAMWrapper"):
         _guard_sam(library, patch)
     # SplitOpt only steps other optimizers, each of which is distributed.

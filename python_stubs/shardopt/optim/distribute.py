@@ -1,8 +1,9 @@
 """Gives an unmodified optimizer class a subclass that takes sharded parameters."""
 
-import operator
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NoReturn, TypeVar, cast
+import copy
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,12 +12,27 @@ from torch.optim import Optimizer
 
 from shardopt._torch_private import clear_state_dict_hooks, have_gradients_unscaled
 from shardopt.distributed.weights import Reader, Weight, unpack
+from shardopt.optim.engines.foreign.adapter import Adapter
+from shardopt.optim.engines.foreign.alone import alone, has_other_ranks
+from shardopt.optim.engines.foreign.call import calling
 from shardopt.optim.engines.foreign.engine import ForeignEngine
-from shardopt.optim.engines.foreign.factory import Factory, Recipe, simple_attributes
+from shardopt.optim.engines.foreign.exact import ExactEngine
+from shardopt.optim.engines.foreign.factory import (
+    ANY_MATRIX,
+    Factory,
+    Recipe,
+    simple_attributes,
+    stand_in,
+)
+from shardopt.optim.engines.foreign.forms import roles_in
+from shardopt.optim.engines.foreign.inspector import Inspector
+from shardopt.optim.engines.foreign.shown import ShownGroup
 from shardopt.optim.optimizer import ShardedOptimizer
 from shardopt.optim.options import Group
 from shardopt.optim.parameters.groups import Params, group_options, names_in, sort_by_name
 from shardopt.optim.parameters.tracking import Tracker
+
+__all__ = ["Adapter", "Distributed", "distribute", "distributed_class"]
 
 T = TypeVar("T", bound=Optimizer)
 
@@ -24,55 +40,71 @@ T = TypeVar("T", bound=Optimizer)
 WEIGHT_METHODS = ("train", "eval", "ema_update", "copy_emas_to_params", "copy_params_to_emas")
 
 
-class Adapter:
-    """What a library's classes need beyond the usual."""
-
-    def check(self, optimizer: Optimizer, arguments: Sequence[Any]) -> None:
-        """Raises `NotImplementedError` for a class or an option that couples parameters."""
-
-    def prepare(self, instance: Optimizer) -> None:
-        """Adjusts a new instance."""
-
-    def evaluate(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
-        with torch.enable_grad():
-            return closure()
+def _check_members(params: Sequence[Any], reader: Reader) -> None:
+    """As `Optimizer` does, which sees only their stand-ins."""
+    tensors = [param for param in params if isinstance(param, Tensor)]
+    if not reader.seen.isdisjoint(tensors):
+        raise ValueError("some parameters appear in more than one parameter group")
+    if not all(param.is_leaf or param.retains_grad for param in tensors):
+        raise ValueError("can't optimize a non-leaf Tensor")
+    if len(set(tensors)) < len(tensors):
+        warnings.warn(
+            "a parameter group has duplicate parameters; each is stepped once", stacklevel=4
+        )
 
 
 class _StandIns:
     """Meta tensors of the true shapes, on which the wrapped class checks its arguments."""
 
-    def __init__(self, reader: Reader) -> None:
-        self.reader = reader
-        self._given: dict[Tensor, tuple[Weight, Group | None, bool]] = {}
+    def __init__(self, reader: Reader, factory: Factory) -> None:
+        self.reader, self.factory = reader, factory
+        self._given: dict[Tensor, tuple[Weight, Recipe]] = {}
+        self._serial = max((recipe.given for recipe in factory.recipes.values()), default=-1)
 
     def for_group(self, group: Group, as_group: bool = True) -> Group:
         given = group["params"]
         named = bool(given) and isinstance(given[0], tuple)
         names = [name for name, _ in given] if named else names_in(group)
-        members: list[Any] = []
-        for weight in self.reader.read([p for _, p in given] if named else given, names):
-            empty = torch.empty(weight.shape, dtype=weight.param.dtype, device="meta")
-            stand_in = nn.Parameter(empty, weight.param.requires_grad)
-            self._given[stand_in] = weight, group_options(group) if as_group else None, bool(names)
-            members.append((weight.name, stand_in) if names else stand_in)
+        params = [param for _, param in given] if named else given
+        _check_members(params, self.reader)
+        options, members = group_options(group) if as_group else None, []
+        self._serial += 1
+        for weight, form in self.factory.forms(self.reader.read(params, names), options).items():
+            shape = ANY_MATRIX if form.is_adamw else form.shapes(weight.shape)[0]
+            param = stand_in(shape, weight.param.dtype, weight.param.requires_grad)
+            recipe = Recipe(options, bool(names), {}, self._serial, weight.shape, param.dtype, form)
+            self._given[param] = weight, recipe
+            members.append((weight.name, param) if names else param)
         return group_options(group) | {"params": members}
 
-    @property
-    def are_plain(self) -> bool:
-        return all(weight.is_plain for weight, _, _ in self._given.values())
+    def check_some_are_taken(self) -> None:
+        """With no matrix at all, a class for matrices says so itself."""
+        cls, recipes = self.factory.cls, [recipe for _, recipe in self._given.values()]
+        if recipes and all(r.form.is_adamw and not roles_in(cls, r.options or {}) for r in recipes):
+            self.factory.check_shape(recipes[0].shape, recipes[0].options)
 
-    def replace(self, groups: Sequence[Group], first: int, factory: Factory) -> dict[Weight, int]:
+    @property
+    def weights(self) -> list[Weight]:
+        return [weight for weight, _ in self._given.values()]
+
+    def replace(self, groups: list[Group], first: int) -> dict[Weight, int]:
         """Puts the real parameters in the groups from `first` on, for zero_grad and the like."""
-        group_of = {}
+        group_of, first_options = {}, {}
         for index, group in enumerate(groups[first:], first):
             names = {}
-            for weight, options, named in map(self._given.pop, group["params"]):
+            for weight, _ in map(self._given.__getitem__, group["params"]):
                 group_of[weight], names[weight.param] = index, weight.name
-                factory.recipes[weight.name] = Recipe(options, named, group_options(group))
+                first_options[weight] = group_options(group)
             group["params"] = list(names)
             if "param_names" in group:
                 group["param_names"] = list(names.values())
             sort_by_name(group)
+            groups[index] = ShownGroup(group)
+        for weight, recipe in self._given.values():
+            if weight in group_of:
+                self.factory.recipes[weight.name] = recipe._replace(
+                    first_options=first_options[weight]
+                )
         return group_of
 
 
@@ -91,6 +123,7 @@ class Distributed(ShardedOptimizer):
 
     wrapped: ClassVar[type[Optimizer]]
     _adapter: ClassVar[Adapter]
+    _is_exact: ClassVar[bool]
 
     def __init__(
         self,
@@ -102,41 +135,73 @@ class Distributed(ShardedOptimizer):
     ) -> None:
         if isinstance(params, Tensor):
             raise TypeError("params must be an iterable of tensors or groups, not one tensor")
+        if isinstance(params, Optimizer | type):
+            raise TypeError(
+                f"{self.wrapped.__name__} wraps another optimizer, which distribute cannot see "
+                "into. Write a subclass whose constructor takes the parameters and builds that one."
+            )
         is_told_of_ranks = model is not None or group is not None
         listed, model = unpack(params, model)
         given, tracker = list(map(_listed, listed)), Tracker(model, group)
-        stand_ins = _StandIns(tracker.reader)
+        factory = Factory(self.wrapped, args, kwargs, self._adapter)
+        inspector, stand_ins = (
+            Inspector(factory, self._is_exact),
+            _StandIns(tracker.reader, factory),
+        )
+        inspector.check_arguments()
         if given and isinstance(given[0], dict):
             members: Any = list(map(stand_ins.for_group, given))
         else:
             members = stand_ins.for_group({"params": given}, as_group=False)["params"]
-        super().__init__(members, *args, **kwargs)
-        self._factory = factory = Factory(self.wrapped, args, kwargs, self._adapter.prepare)
+        stand_ins.check_some_are_taken()
+        with alone(self.wrapped.__name__):
+            super().__init__(members, *args, **kwargs)
+        self._factory, self._inspector = factory, inspector
+        are_plain = all(weight.is_plain for weight in stand_ins.weights)
         try:
             self._check_supported()
         except NotImplementedError:
-            if is_told_of_ranks or not stand_ins.are_plain:
+            if is_told_of_ranks or not are_plain:
                 raise
             # Nothing is sharded, so the library's own class is right as it stands.
             vars(self).clear()
             self.__class__ = self.wrapped  # type: ignore[assignment]
             type(self).__init__(self, given, *args, **kwargs)
             return
+        if "state" not in vars(self):
+            Optimizer.__setstate__(self, {})  # a wrapper may not have called Optimizer.__init__
         self.state.clear()
         have_gradients_unscaled(self)  # the instances never see the scale
         clear_state_dict_hooks(self)  # the wrapped class's own expect its own state dicts
         factory.attributes, factory.defaults = simple_attributes(vars(self)), dict(self.defaults)
-        group_of = stand_ins.replace(self.param_groups, 0, factory)
-        self._start(ForeignEngine(factory), tracker, group_of, None)
+        inspector.check_arguments()
+        group_of = stand_ins.replace(self.param_groups, 0)
+        self._inspect(group_of)
+        if are_plain and has_other_ranks():
+            inspector.warn_if_unaveraged()
+        engine = (ExactEngine if self._is_exact else ForeignEngine)(factory, inspector)
+        self._start(engine, tracker, group_of, None)
+
+    @property
+    def _engine(self) -> ForeignEngine:
+        return cast(ForeignEngine, self._planner.plan.engine)
+
+    def _inspect(self, group_of: Mapping[Weight, int]) -> None:
+        if group_of:
+            self._inspector.inspect(next(iter(group_of)).device)
 
     def _check_supported(self) -> None:
-        self._adapter.check(self, [*self._factory.args, *self._factory.kwargs.values()])
+        self._adapter.check(self, self._factory.arguments, self._is_exact)
 
     def _read_group(self, group: Group, reader: Reader) -> dict[Weight, int]:
-        stand_ins, known = _StandIns(reader), len(self.param_groups)
-        self.wrapped.add_param_group(self, stand_ins.for_group(_listed(group)))
+        stand_ins, known = _StandIns(reader, self._factory), len(self.param_groups)
+        members = stand_ins.for_group(_listed(group))
+        with alone(self.wrapped.__name__):
+            self.wrapped.add_param_group(self, members)
         self._check_supported()
-        return stand_ins.replace(self.param_groups, known, self._factory)
+        group_of = stand_ins.replace(self.param_groups, known)
+        self._inspect(group_of)
+        return group_of
 
     def _check_parameters(self, has_grads: bool) -> None:
         self._check_supported()
@@ -147,14 +212,41 @@ class Distributed(ShardedOptimizer):
 
     @torch.no_grad()
     def _on_owners(self, name: str, *args: Any, **kwargs: Any) -> None:
-        context, engine = self._follow_changes(), cast(ForeignEngine, self._planner.plan.engine)
+        context = self._follow_changes(name)
         self._planner.has_progress = True
-        engine.call_on_weights(context, operator.methodcaller(name, *args, **kwargs))
+        self._engine.call_on_weights(context, calling(name, *args, **kwargs))
+        if not (name == "train" and self._factory.is_training):
+            self._publish_weights()
         if name in ("train", "eval"):
             self._factory.is_training = name == "train" and all([*args, *kwargs.values()])
 
-    def __getstate__(self) -> NoReturn:
-        raise TypeError("a distributed optimizer cannot be copied or pickled; use its state_dict()")
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._engine.show(self._context().groups)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Its class is in no module, and its instances are built anew for the copy."""
+        state = self.__getstate__(), self._engine.dormant(self._context())
+        return _blank, (self.wrapped, self._adapter, self._is_exact), state
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Distributed":
+        """The copy is among the same ranks, so it shares their process groups."""
+        exchanges = self._engine.roster.exchanges.values()
+        for group in (self._planner.tracker.group, *(each.group for each in exchanges)):
+            memo[id(group)] = group
+        make, arguments, state = self.__reduce__()
+        twin: Distributed = memo.setdefault(id(self), make(*arguments))
+        twin.__setstate__(copy.deepcopy(state, memo))
+        return twin
+
+    def __setstate__(self, state: Any) -> None:
+        attributes, dormant = state
+        Optimizer.__setstate__(self, attributes)
+        self._engine.revive(self._context(), dormant)
+
+
+def _blank(cls: type[Optimizer], adapter: Adapter, exact: bool) -> Distributed:
+    return object.__new__(distributed_class(cls, adapter, exact))
 
 
 def _collective(name: str) -> Callable[..., Distributed]:
@@ -165,27 +257,34 @@ def _collective(name: str) -> Callable[..., Distributed]:
     return method
 
 
-_PLAIN = Adapter()
-_classes: dict[tuple[type, Adapter], type[Distributed]] = {}
+_classes: dict[tuple[type, type, bool], type[Distributed]] = {}
 
 
-def distributed_class(cls: type[Optimizer], adapter: Adapter) -> type[Distributed]:
-    if (cls, adapter) not in _classes:
+def distributed_class(
+    cls: type[Optimizer], adapter: Adapter, exact: bool = False
+) -> type[Distributed]:
+    key = cls, type(adapter), exact
+    if key not in _classes:
         methods = {name: _collective(name) for name in WEIGHT_METHODS if hasattr(cls, name)}
-        namespace = {"wrapped": cls, "_adapter": adapter, "__module__": cls.__module__}
-        namespace |= {"__doc__": cls.__doc__, **methods}
-        _classes[cls, adapter] = type(cls.__name__, (Distributed, cls), namespace)
-    return _classes[cls, adapter]
+        namespace = {"wrapped": cls, "_adapter": adapter, "_is_exact": exact}
+        namespace |= {"__module__": cls.__module__, "__doc__": cls.__doc__}
+        _classes[key] = type(
+            cls.__name__, (Distributed, cls), {**namespace, **methods, **adapter.methods}
+        )
+    return _classes[key]
 
 
-def distribute(cls: type[T]) -> Callable[..., T]:
+def distribute(cls: type[T], *, exact: bool = False) -> Callable[..., T]:
     """A subclass of `cls` for sharded parameters: the same constructor, plus `model=` and `group=`.
 
-    Each parameter gets an instance of `cls` on one rank, which sees it whole. So anything that
-    `cls` computes across parameters, such as a global norm, becomes per parameter.
+    Each parameter gets an instance of `cls` on one rank, which sees it whole. If `cls` computes
+    anything across parameters, such as a global norm, that is another algorithm, and it warns.
+    With `exact`, every rank runs one instance on all the parameters, and so keeps all the state.
     """
     if not (isinstance(cls, type) and issubclass(cls, Optimizer)):
         raise TypeError(f"distribute takes a subclass of torch.optim.Optimizer, not {cls!r}")
+    if issubclass(cls, Distributed) and exact:
+        return cast(type[T], distributed_class(cls.wrapped, cls._adapter, exact))
     if issubclass(cls, ShardedOptimizer):
         return cls
-    return cast(type[T], distributed_class(cls, _PLAIN))
+    return cast(type[T], distributed_class(cls, Adapter(), exact))

@@ -1,0 +1,76 @@
+"""What HeavyBall 3 needs to step a batch of parameters quickly, and as it would each alone.
+
+Outside one of our batches, each of these functions is the library's own.
+"""
+
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardopt._torch_private import base_of
+from shardopt.integrations._patch import Patch, replace
+from shardopt.optim.engines.foreign.batches import dealer
+
+
+def _slab_of(rows: Sequence[Any]) -> Tensor | None:
+    """The tensor whose rows these still are, all of them and in order."""
+    if not isinstance(rows[0], Tensor) or (slab := base_of(rows[0])) is rows[0]:
+        return None
+    start, stride, shape = slab.data_ptr(), rows[0].nbytes, rows[0].shape
+    if slab.shape != (len(rows), *shape[1:]) or not slab.is_contiguous():
+        return None
+    for index, row in enumerate(rows):
+        if not (isinstance(row, Tensor) and base_of(row) is slab and row.is_contiguous()):
+            return None
+        if row.data_ptr() != start + index * stride or row.shape != shape:
+            return None
+    return slab
+
+
+def _keep_slabs(chainable: ModuleType, patch: Patch) -> None:
+    """In every step the library copies the state into one tensor, and out of it again."""
+    original_stack, original_unstack = chainable._stack_value, chainable._unstack_value
+
+    def stack(values: Sequence[Any]) -> Any:
+        slab = _slab_of(values) if dealer() else None
+        return original_stack(values) if slab is None else slab
+
+    def unstack(slab: Any, index: int, count: int) -> Any:
+        is_slab = isinstance(slab, Tensor) and slab.ndim and slab.shape[0] == count > 1
+        if is_slab and dealer() and slab.is_contiguous():
+            return slab[index : index + 1]
+        return original_unstack(slab, index, count)
+
+    replace(patch, chainable, "_stack_value", stack)
+    replace(patch, chainable, "_unstack_value", unstack)
+
+
+def _deal_random_numbers(utils: ModuleType, patch: Patch) -> None:
+    original_dampen, original_orthogonal = utils.dampen_grad, utils.inplace_orthogonal_
+
+    def dampen_grad(grads: Tensor, *args: Any, **kwargs: Any) -> Any:
+        own = dealer()
+        if own is None or own.count != len(grads):
+            return original_dampen(grads, *args, **kwargs)
+        pairs = []
+        for index, grad in enumerate(grads.split(1)):
+            own.turn_to(index)
+            pairs.append(original_dampen(grad, *args, **kwargs))
+        return tuple(map(torch.cat, zip(*pairs, strict=True)))
+
+    def inplace_orthogonal_(*args: Any, **kwargs: Any) -> Any:
+        if own := dealer():
+            own.turn_to_next("orthogonal")
+        return original_orthogonal(*args, **kwargs)
+
+    replace(patch, utils, "dampen_grad", dampen_grad)
+    replace(patch, utils, "inplace_orthogonal_", inplace_orthogonal_)
+
+
+def install(library: ModuleType, patch: Patch) -> None:
+    if hasattr(library.chainable, "_stack_value"):
+        _keep_slabs(library.chainable, patch)
+    _deal_random_numbers(library.utils, patch)
