@@ -1,5 +1,6 @@
 """Saving and loading on a GPU take one bucket of its memory, and give no collective the host's."""
 
+import math
 from unittest import mock
 
 import pytest
@@ -142,12 +143,16 @@ def save_step_and_load(name, directory):
     sampled([(name, size) for name in BUILDERS for size in (1, 2)], ("Muon", 2)),
 )
 def test_every_way_takes_a_bucket_at_most(name, size, tmp_path):
-    for peaks, state_bytes, on_host in ranks.run(size, save_step_and_load, name, tmp_path):
-        assert state_bytes > 4 * BUCKET
+    results = ranks.run(size, save_step_and_load, name, tmp_path)
+    assert max(state_bytes for _, state_bytes, _ in results) > 4 * BUCKET
+    # `distribute` tries out each saved instance, which needs a whole weight if that is sharded.
+    tried = 4 * max(map(math.prod, SHAPES)) if (name, size) == ("Adam", 2) else 0
+    for peaks, _, on_host in results:
         assert not on_host
         # PyTorch itself gathers each whole tensor there in turn.
         peaks.pop("save full"), peaks.pop("save broadcast")
-        assert max(peaks.values()) <= BUCKET, peaks
+        for call, peak in peaks.items():
+            assert peak <= max(BUCKET, tried * call.startswith("load")), peaks
 
 
 def start_over():

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from shardopt._torch_private import tree_leaves
-from shardopt.distributed import checkpoint
+from shardopt.distributed import checkpoint, tallies
 from shardopt.distributed.boxes import Box
 from shardopt.distributed.checkpoint import ShardedState
+from shardopt.distributed.groups import my_rank
 from shardopt.distributed.plan import Unit
 from shardopt.distributed.roster import Roster
 from shardopt.distributed.weights import Weight
@@ -35,6 +36,7 @@ from shardopt.optim.parameters.groups import group_options, is_same
 
 # A preconditioner's side is taken to be at most this, when the cost of a parameter is guessed.
 ASSUMED_MAX_SIDE = 8192
+HOST = torch.device("cpu")
 
 # The weights of one instance, in its order. The first by name carries it in a checkpoint.
 Crew = Sequence[Weight]
@@ -340,9 +342,11 @@ class ForeignEngine:
                 room = max(length, self._room(crew))
                 own[weight] |= {"length": length, "room": room, "device": instance.device_type}
         saved = {}
-        for weight, replies in self.roster.gather(own).items():
+        me = my_rank()
+        said = {w: header for w, header in own.items() if w.ranks[self._holders(w)[0]] == me}
+        for weight, replies in tallies.gather_some(self.roster, said).items():
             record = self._records[weight]
-            header: Header = {"length": 0, "room": 1} | max(replies, key=len)  # the owner's
+            header: Header = {"length": 0, "room": 1} | next(iter(replies.values()), {})
             header["stream"], header["step"] = record.stream, record.steps
             sharded = self._sharded(weight, header, data.get(weight))
             first = {box: holders[:1] for box, holders in sharded.holders.items()}
@@ -352,7 +356,7 @@ class ForeignEngine:
     def _restored(self, crew: Crew, contents: saving.Contents) -> Instance:
         """A new instance, so that the old one is untouched if any load fails."""
         # A constructor may draw random numbers or change its parameter, and a load must do neither.
-        values = {weight: weight.param.clone() for weight in crew if weight.is_plain}
+        values = {weight: weight.param.to("cpu", copy=True) for weight in crew if weight.is_plain}
         with unnoticed(crew):
             instance = self._new_instance(crew)
         for weight, kept in values.items():
@@ -360,9 +364,11 @@ class ForeignEngine:
         saving.restore(instance, contents)
         return instance
 
-    def _loaded(self, crew: Crew, weight: Weight, data: Tensor, header: Header) -> Instance:
+    def _loaded(
+        self, crew: Crew, weight: Weight, data: Tensor, header: Header, device: torch.device
+    ) -> Instance:
         try:
-            return self._restored(crew, saving.from_bytes(data, header["device"], weight.device))
+            return self._restored(crew, saving.from_bytes(data, header["device"], device))
         except Exception as error:
             cause = f"the state of {weight.label} is damaged, or is not data ({error})"
             raise refusal(cause) from None
@@ -374,21 +380,28 @@ class ForeignEngine:
             (weight, entry["instance"], self._sharded(weight, header, data.get(weight)))
             for weight, (header, entry) in saved.items()
         )
-        crews, loaded = {weight: crew for crew in self._crews for weight in crew}, []
+        crews, loaded = {weight: crew for crew in self._crews for weight in crew}, {}
         with self.roster.all_or_none():
             for weight in filter(self._is_mine, saved):
                 _check_header(weight, saved[weight].header)
             for weight in mine:
-                crew, header = crews[weight], saved[weight].header
-                loaded.append((crew, self._loaded(crew, weight, data.pop(weight), header)))
-            covered = {weight for crew, _ in loaded for weight in crew}
+                given = crews[weight], weight, data[weight], saved[weight].header
+                if weight.device == HOST:
+                    loaded[weight] = self._loaded(*given, HOST)
+                    del data[weight]
+                else:  # only a trial, since a GPU may have no room for two states
+                    self._loaded(*given, HOST)
+            covered = {weight for carrier in mine for weight in crews[carrier]}
             for weight in filter(self._is_mine, saved):
                 if weight not in covered:
                     raise refusal(f"the state of {weight.label} is missing")
         for weight in covered.union(saved).intersection(self._records):
             self._forget(context.state, weight, self.own_names(weight))
-        for crew, instance in loaded:
-            install(instance, crew, self._records, context.state)
+        for weight in mine:
+            crew, header = crews[weight], saved[weight].header
+            if weight not in loaded:
+                loaded[weight] = self._loaded(crew, weight, data.pop(weight), header, weight.device)
+            install(loaded[weight], crew, self._records, context.state)
         for weight, (header, _) in saved.items():
             record = self._records[weight]
             record.stream, record.steps = header["stream"], header["step"]
