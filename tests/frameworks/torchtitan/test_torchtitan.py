@@ -60,6 +60,16 @@ def test_llama_under_fsdp2_with_tensor_parallelism(tmp_path):
     resumes_on_two_ranks("llama", tmp_path, whole, 1e-4, **NO_TP)
 
 
+def test_a_run_that_began_unsplit_stays_so(tmp_path):
+    options = {"lr": 3e-3, "precondition_frequency": 5, "max_precond_dim": 64}
+    small = {"layers": 1, **NO_TP}
+    whole = ranks.run(2, train, "llama", tmp_path / "a", [(".*", "SOAP", options)], **small)[0]
+    entries = [(".*", "SOAP", options | {"split_fused": True})]
+    again = ranks.run(2, train, "llama", tmp_path / "b", entries, tmp_path / "a", **small)[0]
+    assert _matrices(again, "wqkv") == _matrices(whole, "wqkv") == [(768, 256)]
+    torch.testing.assert_close(again.weights, whole.weights, rtol=0, atol=0)
+
+
 def test_mixture_of_experts_under_expert_parallelism(tmp_path):
     whole = resumes_exactly(4, "experts", tmp_path, **EP)
     stacks = {name: w.ndim for name, w in whole[0].weights.items() if "routed_experts" in name}
