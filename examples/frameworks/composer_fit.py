@@ -37,16 +37,13 @@ class LanguageModel(ComposerModel):  # type: ignore[misc]
 
 
 def make_optimizer(model: LanguageModel) -> Optimizer:
-    """Two groups with their own options. One layer is frozen, and the last norm is left out.
-
-    The roles send the embeddings and the head to AdamW.
-    """
+    """Two groups with their own options. One layer is frozen, and the last norm is left out."""
     named = list(model.named_parameters())
     blocks = [(name, param) for name, param in named if ".blocks." in name]
     tables = [(name, param) for name, param in named if param.ndim == 2 and ".blocks." not in name]
     groups: list[dict[str, Any]] = [
         {"params": blocks, "weight_decay": 0.1},
-        {"params": tables, "lr": 5e-3, "weight_decay": 0.0},
+        {"params": tables, "algorithm": "adamw", "lr": 5e-3, "weight_decay": 0.0},
     ]
     return shardopt.optim.SOAP(groups, lr=1e-2, precondition_frequency=4, roles=model)
 
