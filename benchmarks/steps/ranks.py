@@ -37,13 +37,13 @@ class _RankRunner(Runner):
 _held: list[Runner] = []  # on each rank, between calls
 
 
-def _start(algorithm: str, task: Task, steps: int) -> None:
+def start(algorithm: str, task: Task, steps: int) -> None:
     _held[:] = [_RankRunner(algorithm, task)]
     _held[0].start(steps)
     _held[0].settle()
 
 
-def _step() -> float:
+def step() -> float:
     return _held[0].step()
 
 
@@ -54,12 +54,14 @@ def time_on_ranks(
     task = replace(task, device="cpu", precision="fp32", threads=1, clock="wall")
     periodic = ours.default(algorithm).periodic
 
-    def step(size: int) -> float:
-        return max(pools.run(size, _step))
+    def slowest(size: int) -> float:
+        return max(pools.run(size, step))
 
     lanes: list[timing.Lane] = []
     for size in sizes:
-        pools.run(size, _start, algorithm, task, task.period + 1 if periodic else 1)
-        lanes.append((Entry(ours.LIBRARY, f"{size} rank{'s' * (size > 1)}"), partial(step, size)))
+        pools.run(size, start, algorithm, task, task.period + 1 if periodic else 1)
+        lanes.append(
+            (Entry(ours.LIBRARY, f"{size} rank{'s' * (size > 1)}"), partial(slowest, size))
+        )
     timing.interleave(lanes, task.period if periodic else timing.STEPS_WITHOUT_REFRESH, seconds)
     return [entry for entry, _ in lanes]

@@ -54,6 +54,13 @@ def test_a_node_that_holds_everything_does_no_more_than_its_share():
     assert Counter(unit.owner for unit in units) == dict.fromkeys(range(16), 2)
 
 
+def test_tall_and_wide_matrices_are_each_shared_out():
+    shapes = [(8, 2), (2, 8)] * 2
+    units = [plan.Unit(from_tensor(torch.empty(s)), Box.whole(s), 1, 1) for s in shapes]
+    plan.assign_owners(units, 2)
+    assert [unit.owner for unit in units] == [0, 0, 1, 1]
+
+
 def sent_for_whole_experts():
     """Only the first rank is told the size of a node."""
     whole = place(torch.ones(8, 16, 16), mesh_of(4), lambda _: [Shard(0)])
@@ -85,13 +92,10 @@ def counted_and_real(placements, dtype, bucket):
         optimizer.step()
     roster = optimizer._planner.plan.engine.roster
     (exchange,) = roster.exchanges.values()
-    held = [own.to_owner.buffer for own in exchange.buckets]
-    held += [
-        t for own in exchange.buckets for t in (own.to_shard.buffer, *sum(own.wholes.values(), []))
-    ]
-    buffers = sum(
-        {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in held}.values()
-    )
+    held = [parcel.buffer for own in exchange.buckets for parcel in (own.to_owner, own.to_shard)]
+    held += [whole for own in exchange.buckets for (whole,) in own.wholes.values()]
+    storages = [tensor.untyped_storage() for tensor in held]
+    buffers = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
     units = [unit for weight in exchange.weights for unit in roster.units[weight]]
     buckets, spreads = plan.fill_buckets(units, 4, bucket), Spreads(roster.holders, 4)

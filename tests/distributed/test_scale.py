@@ -16,10 +16,17 @@ from shardopt.check.collectives import Collectives
 from shardopt.check.pool import Pools
 from tests.support.shards import SHAPES, place, step_shards
 
-GRIDS = {
-    "Shampoo": ((64,), lambda ndim: [Shard(0)]),
-    "Kron": ((2, 32), lambda ndim: [Replicate(), Shard(ndim - 1)]),
-}
+# An optimizer, a mesh, and the placements of a tensor with some dimensions.
+GRIDS = [
+    ("Shampoo", (64,), lambda ndim: [Shard(0)]),
+    ("Kron", (2, 32), lambda ndim: [Replicate(), Shard(ndim - 1)]),
+    ("Muon", (64,), lambda ndim: [Replicate()]),
+    (
+        "SOAP",
+        (8, 4, 2),
+        lambda ndim: [Replicate(), Shard(0), Shard(1) if ndim > 1 else Replicate()],
+    ),
+]
 # With Shampoo's blocks these are more units than ranks, and for Kron fewer.
 MANY = [*SHAPES[6:8], (130, 120)]
 
@@ -32,14 +39,23 @@ def carry_bytes(_, ranks):
         received.numpy()[:] = np.concatenate([parts[index] for parts in sent])
 
 
+def gather_bytes(_, ranks):
+    """The same for an all-gather. A rank gives its output in parts, and its input."""
+    gathered = [given[0].numpy().copy() for _, given in ranks]
+    for (parts,), _ in ranks:
+        for part, own in zip(parts, gathered, strict=True):
+            part.numpy()[:] = own
+
+
 def on_64_threads():
     from torch.testing._internal.distributed import multi_threaded_pg as threaded
 
     dist.destroy_process_group()
-    wanted = {name: step_shards(name, steps=3, shapes=MANY) for name in GRIDS}
+    wanted = {name: step_shards(name, steps=3, shapes=MANY) for name, *_ in GRIDS}
     torch._C._distributed_c10d._set_thread_isolation_mode(True)
     threaded._install_threaded_pg()
     threaded.AllToAllBase.work = carry_bytes
+    threaded.AllGather.work = gather_bytes
     store = dist.HashStore()
 
     def rank(index):
@@ -47,7 +63,7 @@ def on_64_threads():
             torch.set_num_threads(1)
             dist.init_process_group("threaded", rank=index, world_size=64, store=store)
             same = []
-            for name, (grid, placements) in GRIDS.items():
+            for name, grid, placements in GRIDS:
                 mesh = init_device_mesh("cpu", grid)
                 got = step_shards(name, mesh, placements, steps=3, shapes=MANY)
                 parts = (place(whole, mesh, placements).to_local() for whole in wanted[name])
@@ -64,7 +80,7 @@ def on_64_threads():
 @pytest.mark.full
 def test_64_ranks_give_the_one_process_weights():
     with contextlib.closing(Pools()) as pools:
-        assert pools.run(1, on_64_threads) == [[[True] * 2 * len(MANY)] * 64]
+        assert pools.run(1, on_64_threads) == [[[True] * len(GRIDS) * len(MANY)] * 64]
 
 
 def on_a_fake_group():

@@ -71,7 +71,7 @@ def check_parameters(claims: Mapping[int, Mapping[str, str]]) -> None:
 
 def _differences(options: Mapping[int, Options]) -> Iterator[str]:
     """Each option once, with the first weight for which it differs."""
-    told = set()
+    told: set[str] = set()
     for name in sorted(set().union(*options.values())):
         views = {rank: own[name] for rank, own in options.items() if name in own}
         for option in sorted(set().union(*views.values()) - told):

@@ -25,7 +25,7 @@ from shardopt.distributed.weights import Reader, Weight, unpack
 SLICE_ENTRIES = 2**16
 BATCHED_SLICE_ENTRIES = 2**22
 FUSED_NORMS = (1, 2, math.inf)
-# A rank's row: its term, a digest of its weights, and then a byte for each rank.
+# A rank's row: its term, a digest of its weights, and then a bit for each rank.
 PARTNERS_OFFSET = 16
 
 
@@ -84,6 +84,18 @@ def _description(digest: int, partners: bytes, device: torch.device) -> Tensor:
     return devices.upload(list(row), torch.uint8, device)
 
 
+def _packed(flags: Iterable[bool], count: int) -> bytes:
+    return sum(1 << index for index, flag in enumerate(flags) if flag).to_bytes(
+        -(-count // 8), "little"
+    )
+
+
+def _unpacked(rows: Tensor) -> Tensor:
+    """The square of flags whose rows `_packed` made."""
+    shifts = torch.arange(8, dtype=torch.uint8, device=rows.device)
+    return (rows[:, :, None] >> shifts).bitwise_and_(1).flatten(1)[:, : len(rows)]
+
+
 def _same_stage(partners: Tensor) -> Tensor:
     """For each pair of ranks, whether a chain of shared weights links them."""
     dtype = torch.float16 if partners.is_cuda else torch.float32
@@ -102,11 +114,12 @@ def _total(
     replicated on the others.
     """
     ranks, me = dist.get_process_group_ranks(group or dist.group.WORLD), groups.my_rank()
-    partners = {me}.union(*{weight.ranks for weight in weights})
+    partners = {me}.union(*{id(w.ranks): w.ranks for w in weights}.values())
     digest = 2**32 + me  # like no other rank's
     if len(partners) == 1:
         digest = zlib.crc32(repr(sorted((w.name, w.shape) for w in weights)).encode())
-    description = _description(digest, bytes(rank in partners for rank in ranks), term.device)
+    flags = _packed((rank in partners for rank in ranks), len(ranks))
+    description = _description(digest, flags, term.device)
     row = torch.cat([term.view(1).view(torch.uint8), description])
     rows = groups.gather_rows(row, group)
     terms, digests = rows.view(torch.float64)[:, 0], rows.view(torch.int64)[:, 1]
@@ -116,7 +129,7 @@ def _total(
         return (terms / torch.full_like(terms, len(ranks))).sum()
     # Lone ranks with the same parameters and the very same norm are replicas, as under DDP.
     replicas = (digests == digests[:, None]) & (terms == terms[:, None])
-    fellows = _same_stage(rows[:, PARTNERS_OFFSET : PARTNERS_OFFSET + len(ranks)]) | replicas
+    fellows = _same_stage(_unpacked(rows[:, PARTNERS_OFFSET:])) | replicas
     return (terms / fellows.sum(1)).sum()
 
 

@@ -4,7 +4,6 @@ import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from operator import attrgetter, itemgetter
 
 import torch
 
@@ -41,7 +40,8 @@ def assign_owners(units: Sequence[Unit], ranks: int, first: int = 0) -> None:
     """Gives each unit without an owner, largest first, to the rank that has the least so far.
 
     A load is a share of the time, plus a little of a share of the memory. Ties go to the rank
-    `first`, and then to those after it.
+    `first`, and then to those after it. A tall matrix and a wide one of one cost do not take quite
+    the same time, so each shape is dealt out by itself.
     """
     per_flop = 1 / (sum(unit.flops for unit in units) or 1)
     per_byte = MEMORY_WEIGHT / (sum(unit.state_bytes for unit in units) or 1)
@@ -53,7 +53,7 @@ def assign_owners(units: Sequence[Unit], ranks: int, first: int = 0) -> None:
         else:
             loads[unit.owner] += load
     heap = sorted((load, (rank - first) % ranks) for rank, load in enumerate(loads))
-    for load, unit in sorted(waiting, key=itemgetter(0), reverse=True):
+    for load, unit in sorted(waiting, key=lambda pair: (-pair[0], pair[1].box.size)):
         least, turn = heap[0]
         unit.owner = (first + turn) % ranks
         heapq.heapreplace(heap, (least + load, turn))
@@ -102,7 +102,7 @@ def place_owners(
     alike = defaultdict(list)
     for unit in units:
         if unit.owner < 0:
-            alike[unit.flops, unit.state_bytes, unit.nbytes].append(unit)
+            alike[unit.flops, unit.state_bytes, unit.box.size].append(unit)
     assign_owners(units, len(nodes), first)
     for own in alike.values() if len(nodes) > 1 else ():
         turns = [unit.owner for unit in own]
@@ -124,7 +124,7 @@ def fill_buckets(units: Sequence[Unit], ranks: int, limit: int) -> list[list[Uni
     """Every owner has about as much in each bucket, so that none waits for another."""
     buckets: list[list[Unit]] = [[]]
     current, filled = [0] * ranks, [0] * ranks
-    for unit in sorted(units, key=attrgetter("nbytes"), reverse=True):
+    for unit in sorted(units, key=lambda unit: (-unit.nbytes, unit.box.size)):
         size, owner = unit.nbytes, unit.owner
         if filled[owner] and filled[owner] + size > limit:
             current[owner], filled[owner] = current[owner] + 1, 0

@@ -57,7 +57,7 @@ class _Ledger:
     def add_parts(
         self, network: Network, like: Unit, parts: Sequence[Part], places: Sequence[tuple[int, int]]
     ) -> None:
-        """For units that are `like` one, each with its bucket and owner. The teams have one size."""
+        """For units `like` this one, each with its bucket and owner. The teams have one size."""
         members = _tensor([part.team.members for part in parts])
         entries, replicas = _tensor([part.box.numel for part in parts]), members.shape[1]
 
