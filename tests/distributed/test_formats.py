@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import pickle
 
 import pytest
 import torch
@@ -126,6 +127,19 @@ def test_the_option_is_checked_and_saved_and_absent_by_default():
     torch.save(shardopt.optim.Muon(params, communication_dtype=BF16).state_dict(), file)
     optimizer.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
     assert optimizer.param_groups[0]["communication_dtype"] == BF16
+
+
+def test_a_pickled_optimizer_goes_on_rounding_alike():
+    param = nn.Parameter(torch.randn(8, 6))
+    param.grad = torch.randn(8, 6)
+    group = {"params": [param], "split": (0, (4, 4))}
+    optimizer = shardopt.optim.Muon([group], communication_dtype=BF16)
+    optimizer.step()
+    twin = pickle.loads(pickle.dumps(optimizer))
+    (copied,) = twin.param_groups[0]["params"]
+    param.grad = copied.grad = torch.randn(8, 6)
+    optimizer.step(), twin.step()
+    assert torch.equal(copied, param)
 
 
 def round_on_one_rank():

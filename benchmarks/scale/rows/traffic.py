@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 import shardopt
 from benchmarks.scale import counting, models
@@ -32,7 +33,8 @@ def count(
     optimizer.step()
     with counting.Wire() as wire:
         optimizer.step()
-    owned = sum(own["momentum_buffer"].nbytes for own in optimizer.state.values())
+    momenta = tree_leaves([own.get("momentum_buffer", []) for own in optimizer.state.values()])
+    owned = sum(momentum.nbytes for momentum in momenta)
     return Traffic(counting.buffer_bytes(optimizer, before) / MIB, wire.sent / MIB, owned / MIB)
 
 

@@ -109,8 +109,11 @@ class Exchange:
         self.formats = Formats(units, is_shared, is_shared and devices.is_batched(self.device))
         # The first step reads the headers, since a gradient may not have its weight's dtype.
         self._is_wary = self.formats.has_narrow
-        self._routes = self._route(spreads)
-        teams = {stream.team for routes in self._routes[0] for stream in routes.rounds}
+        # Until the first step. A lone rank seldom needs them.
+        self._routes = self._route(spreads) if is_shared else None
+        teams = (
+            {s.team for routes in self._routes[0] for s in routes.rounds} if self._routes else ()
+        )
         self._teams = {
             team.members: groups.group_for(tuple(self.ranks[i] for i in team.members))
             for team in sorted(teams)
@@ -118,6 +121,10 @@ class Exchange:
         self._buckets: list[Bucket] = []
         self._captured: dict[int, list[Bucket]] = {}  # CUDA graphs hold their addresses
         self.terms = Terms()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickled views would no longer share their memory."""
+        return vars(self) | {"_routes": None, "_buckets": [], "_captured": {}}
 
     @property
     def is_needed(self) -> bool:
@@ -135,8 +142,8 @@ class Exchange:
     def buckets(self) -> list[Bucket]:
         """Their memory is taken when they are first used."""
         if not self._buckets:
-            self._buckets = buffers.allocate(*self._routes, self.device, self.wire)
-            del self._routes
+            routes = self._routes or self._route(Spreads(self._holders, len(self.ranks)))
+            self._buckets, self._routes = buffers.allocate(*routes, self.device, self.wire), None
         return self._buckets
 
     def _reformat(self, gradients: Pieces) -> None:
@@ -145,7 +152,7 @@ class Exchange:
         ranks = self.ranks[:1] if self._is_dry_run else self.ranks
         self.formats.follow(groups.reduce(ranks, votes, dist.ReduceOp.MAX, self.wire))
         if self.formats.agreed != before:
-            self._buckets, self._routes = [], self._route(Spreads(self._holders, len(self.ranks)))
+            self._buckets, self._routes = [], None
 
     def _start(self, send: Parcel, receive: Parcel) -> dist.Work | None:
         if self.group is None:
@@ -296,7 +303,9 @@ class Exchange:
             return None if is_sure else heard.flags().amax(0)
         if reads and (is_sure or heard.flags().any()):
             return None
-        flags = buffers.flags_on(bytes(present), self.wire).clone()
+        flags = torch.ones(len(present), dtype=torch.uint8, device=self.wire)
+        if not is_sure:
+            flags.copy_(buffers.flags_on(bytes(present), self.wire))
         dist.all_reduce(flags, dist.ReduceOp.MAX, self.group)
         return None if is_sure else flags
 

@@ -92,16 +92,6 @@ class Roster:
         """The order in which every rank meets its weights."""
         return [weight for _, each in sorted(self.exchanges.items()) for weight in each.weights]
 
-    def gather(self, own: Mapping[Weight, T]) -> dict[Weight, list[T]]:
-        """For each weight, what each of its ranks has to say about it. Collective."""
-        gathered: dict[Weight, list[T]] = {}
-        for (ranks, _), exchange in sorted(self.exchanges.items()):
-            replies = groups.gather(ranks, [own[weight] for weight in exchange.weights])
-            gathered |= dict(
-                zip(exchange.weights, map(list, zip(*replies, strict=True)), strict=True)
-            )
-        return gathered
-
     def round(self, roundings: Mapping[Weight, torch.dtype]) -> None:
         """From the next step on, these weights' inputs and results are rounded, and no others."""
         for exchange in self.exchanges.values():
