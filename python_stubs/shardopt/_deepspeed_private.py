@@ -17,6 +17,7 @@ PACKAGE = "deepspeed"
 TAKING_THE_OPTIMIZER = "deepspeed.runtime.engine._configure_optimizer"
 # It steps once on zero gradients, to have Adam's state made.
 FILLING_THE_STATE = ("deepspeed.runtime.fp16.unfused_optimizer.initialize_optimizer_states",)
+STEPPING_PARTITIONS = ("deepspeed.runtime.zero", "deepspeed.runtime.bf16_optimizer")
 SAVING = ("deepspeed.runtime.engine.save_checkpoint",)
 
 

@@ -9,7 +9,9 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from shardopt._deepspeed_private import STEPPING_PARTITIONS
 from shardopt.distributed.weights import is_sharded
+from shardopt.optim import compat
 from shardopt.optim.distribute import Adapter, Distributed, distributed_class
 
 
@@ -54,7 +56,7 @@ def rebind(patch: Patch, library: ModuleType, old: Any, new: Any) -> None:
 
 def has_shards(optimizer: Optimizer) -> bool:
     params = (param for group in optimizer.param_groups for param in group["params"])
-    return any(map(is_sharded, params))
+    return any(map(is_sharded, params)) or compat.called_by(STEPPING_PARTITIONS)
 
 
 def distribute_subclasses(

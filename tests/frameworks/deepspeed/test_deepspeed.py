@@ -25,7 +25,7 @@ from tests.frameworks.deepspeed.runs import (
     weights_of,
 )
 from tests.support import ranks
-from tests.support.training import OURS, assert_same
+from tests.support.training import OURS, assert_same, heavyball
 
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 FP32_GRADIENTS = {"data_types": {"grad_accum_dtype": "fp32"}}
@@ -429,6 +429,18 @@ def evaluated(run):
 def test_weights_that_a_class_changes_outside_a_step_reach_the_model(stage):
     config = FP32_GRADIENTS if stage == 1 else {}
     ranks.run(2, evaluated, Run("Shifting", stage, "bf16", "groups", config=config))
+
+
+def patched_too_late():
+    with as_under_torchrun() as deepspeed, heavyball("0.18") as library:
+        run = Run("ForeachSOAP", given="bare")
+        engine, _ = start(deepspeed, library.ForeachSOAP, run)
+        with shardopt.patch(library), pytest.raises(RuntimeError, match="has sharded parameters"):
+            advance(engine, run, [0])
+
+
+def test_a_patched_librarys_own_class_is_refused_on_partitions():
+    ranks.run(2, patched_too_late)
 
 
 def left_outside():
