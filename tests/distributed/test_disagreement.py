@@ -118,27 +118,27 @@ def deviate(name, layout, deviation):
 
     with optimizer_class(name) as cls:
         options = {"preconditioner_update_probability": look_up} if name == "Kron" else {}
+        if layout == "replicas":  # as under DDP, which cannot have a weight frozen after wrapping
+            layout, options["group"] = None, dist.group.WORLD
         training = Training(with_a_frozen_weight, name, layout, **options)
         training.table = table
         before = training.run(range(2))
         if deviation:
             edit, message = DEVIATIONS[deviation]
-            model = training.model
-            model(2).backward()
-            training.step, training.model = training.optimizer.step, getattr(model, "module", model)
+            training.model(2).backward()
+            training.step = training.optimizer.step
             deviating = edit(training) if dist.get_rank() == 1 else contextlib.nullcontext()
             with deviating, pytest.raises((ValueError, RuntimeError, KeyError), match=message):
                 training.step()
-            training.model = model
-            model.zero_grad()
-            assert_same([whole_weights(model)], before)
+            training.model.zero_grad()
+            assert_same([whole_weights(training.model)], before)
         return training.run(range(2, 5))
 
 
 CASES = [
     (name, layout, deviation)
     for name in ("Kron", ADAM)
-    for layout in ("fsdp2", "ddp")
+    for layout in ("fsdp2", "replicas")
     for deviation in DEVIATIONS
     if (name, deviation) != (ADAM, "schedule")
 ]
