@@ -54,7 +54,8 @@ class Build:
 
     def on_fake_ranks(self, size: int, function: Callable[..., T], *args: Any, rank: int = 0) -> T:
         """As one rank of the fake process group, whose collectives do nothing."""
-        return self.run(as_fake_rank, size, rank, function, *args)
+        result: T = self.run(as_fake_rank, size, rank, function, *args)
+        return result
 
     def on_ranks(self, size: int, function: Callable[..., T], *args: Any) -> list[T]:
         """On real gloo ranks, which last from call to call."""

@@ -158,7 +158,7 @@ class Roster:
 def disputes(own: Mapping[Weight, T], met: Iterable[Weight]) -> list[dict[int, Mapping[str, T]]]:
     """Where the ranks of `met` differ on `own`: by rank, and then by name. Collective."""
     places = {key_of(weight): weight.collective_device for weight in met}
-    told = []
+    told: list[dict[int, Mapping[str, T]]] = []
     for key in sorted(places):
         ranks, said = key[0], {w.name: value for w, value in own.items() if key_of(w) == key}
         if not groups.compare(ranks, repr(sorted(said.items())), (), places[key])[0]:
