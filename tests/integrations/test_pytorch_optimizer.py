@@ -142,6 +142,9 @@ KNOWN = {
     "ScalableShampoo": "exact",
     "Kron": "exact",
     "Prodigy": "warned",
+    "DAdaptAdaGrad": "warned",
+    "LoRARite": "warned",
+    "Magma": "exact",
 }
 
 

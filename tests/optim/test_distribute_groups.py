@@ -4,6 +4,7 @@ import copy
 import pickle
 
 import pytest
+import pytorch_optimizer
 import torch
 from torch import nn
 
@@ -160,6 +161,14 @@ def test_a_parameter_must_be_a_leaf_and_in_one_group():
         make([weight * 2])
     with pytest.warns(UserWarning, match="duplicate parameters"):
         make([weight, weight])
+
+
+def test_parameters_in_a_second_argument_and_an_optimizer_to_wrap_are_refused():
+    weight, bias = nn.Linear(2, 2).parameters()
+    with pytest.raises(NotImplementedError, match="Magma was given parameters in another argument"):
+        shardopt.distribute(pytorch_optimizer.Magma)([weight, bias], exclude={bias})
+    with pytest.raises(TypeError, match="Lookahead wraps another optimizer"):
+        shardopt.distribute(pytorch_optimizer.Lookahead)(torch.optim.SGD([weight]))
 
 
 def pickled(value):

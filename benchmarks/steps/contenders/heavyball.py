@@ -73,8 +73,7 @@ def candidates(algorithm: str, _task: Task, patched: bool = False) -> Iterator[C
         return
     for mode in ("eager", "compiled", "compile_step"):
         yield candidate(mode, batched=False)
-        if not patched:  # which gives each parameter an optimizer of its own
-            yield candidate(mode, batched=True)
+        yield candidate(mode, batched=True)
     if algorithm == "kron":
         yield candidate("eager", batched=False, cached=False)
         yield candidate("compiled", batched=False, cached=False)

@@ -57,9 +57,9 @@ class _Adapter(Adapter):
             dict(instance.inner_group), schedule
         )
         switches = [
-            (name, value if isinstance(value, str | None) else bool(value))
+            (name, value if isinstance(value, str) else True)
             for name, value in group.items()
-            if isinstance(value, str | int | float | None) and name != "is_preconditioning"
+            if isinstance(value, str | int | float) and value and name != "is_preconditioning"
         ]
         # The module tells whether the patch is still in place.
         return refreshes, utils.compile_mode, utils.dampen_grad.__module__, *switches

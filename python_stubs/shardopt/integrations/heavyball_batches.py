@@ -1,6 +1,6 @@
 """What HeavyBall 3 needs to step a batch of parameters quickly, and as it would each alone.
 
-Outside one of our batches, each of these functions is the library's own.
+None of this changes a result.
 """
 
 from collections.abc import Sequence
@@ -35,12 +35,18 @@ def _keep_slabs(chainable: ModuleType, patch: Patch) -> None:
     original_stack, original_unstack = chainable._stack_value, chainable._unstack_value
 
     def stack(values: Sequence[Any]) -> Any:
-        slab = _slab_of(values) if dealer() else None
-        return original_stack(values) if slab is None else slab
+        own = dealer()
+        if own is None or (slab := _slab_of(values)) is None:
+            return original_stack(values)
+        own.rows[id(slab)] = values
+        return slab
 
     def unstack(slab: Any, index: int, count: int) -> Any:
+        own = dealer()
+        if own and id(slab) in own.rows:
+            return own.rows[id(slab)][index]
         is_slab = isinstance(slab, Tensor) and slab.ndim and slab.shape[0] == count > 1
-        if is_slab and dealer() and slab.is_contiguous():
+        if is_slab and own and slab.is_contiguous():
             return slab[index : index + 1]
         return original_unstack(slab, index, count)
 
@@ -70,7 +76,38 @@ def _deal_random_numbers(utils: ModuleType, patch: Patch) -> None:
     replace(patch, utils, "inplace_orthogonal_", inplace_orthogonal_)
 
 
+def _promote_directly(library: ModuleType, patch: Patch) -> None:
+    """The library maps it over a tree, several times for each parameter, mostly for nothing."""
+    original = library.utils.promote
+
+    def promote(value: Any) -> Any:
+        is_wide = isinstance(value, Tensor) and value.dtype == torch.float32
+        return value if is_wide and getattr(value, "_ecc", None) is None else original(value)
+
+    replace(patch, library.utils, "promote", promote)
+
+
+def _remember_paths(patch: Patch) -> None:
+    """`torch.einsum` searches for its order of products in each call, and so for each batch."""
+    if (module := torch.backends.opt_einsum.get_opt_einsum()) is None:
+        return
+    original = module.contract_path
+    paths: dict[str, Any] = {}
+
+    def contract_path(*args: Any, **kwargs: Any) -> Any:
+        if dealer() is None:
+            return original(*args, **kwargs)
+        key = repr([[getattr(each, "shape", each) for each in args], kwargs])
+        if key not in paths:
+            paths[key] = original(*args, **kwargs)
+        return paths[key]
+
+    replace(patch, module, "contract_path", contract_path)
+
+
 def install(library: ModuleType, patch: Patch) -> None:
     if hasattr(library.chainable, "_stack_value"):
         _keep_slabs(library.chainable, patch)
     _deal_random_numbers(library.utils, patch)
+    _promote_directly(library, patch)
+    _remember_paths(patch)

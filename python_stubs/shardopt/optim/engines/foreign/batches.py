@@ -39,6 +39,7 @@ class Dealer:
     def __init__(self, streams: Streams, seeds: Sequence[Callable[[], int]]) -> None:
         self.count, self._streams, self._seeds = len(seeds), streams, seeds
         self._states: dict[int, list[Any]] = {}
+        self.rows: dict[int, Sequence[Tensor]] = {}  # by the id of the stack that they make up
         self._turn = 0
         self._calls: Counter[str] = Counter()
         streams.seed(seeds[0]())
