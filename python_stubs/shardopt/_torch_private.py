@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import operator
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
+from torch._C._dynamo.guards import TensorGuards
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import is_fake
 from torch.distributed import ProcessGroup
@@ -82,6 +84,37 @@ def is_collective(op: OpOverload) -> bool:
 def local_of(tensor: Tensor) -> Tensor:
     """This rank's part, without the autograd node that `to_local` adds."""
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def locals_of(dtensors: Iterable[Tensor]) -> list[Tensor]:
+    return list(map(operator.attrgetter("_local_tensor"), dtensors))
+
+
+def placements_of(dtensors: Iterable[Tensor]) -> list[object]:
+    return list(map(operator.attrgetter("_spec.placements"), dtensors))
+
+
+class Outlines:
+    """The class, dtype, device, layout, shape and strides of some tensors, but not the tensors.
+
+    One C++ call compares them all. It may also see a difference where there is none, as in a copy
+    of this object, or for a tensor that is listed twice.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor] = ()) -> None:
+        # It aborts the process on a tensor that has no strides.
+        is_dense = all(own.layout == torch.strided and not own.is_nested for own in tensors)
+        known = tensors if is_dense else ()
+        self._count = len(known)
+        self._guards = TensorGuards(*known, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Outlines, ()
+
+    def match(self, tensors: Sequence[Tensor]) -> bool:
+        if len(tensors) != self._count or any(map(operator.attrgetter("is_nested"), tensors)):
+            return False
+        return self._guards.check(*tensors)
 
 
 def explicit_shard_order(tensor: DTensor) -> tuple[tuple[int, tuple[int, ...]], ...]:

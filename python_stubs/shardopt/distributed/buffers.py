@@ -4,7 +4,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, compress
-from operator import getitem, itemgetter
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -26,10 +26,9 @@ from shardopt.distributed.routes import (
 )
 from shardopt.distributed.spread import Team
 from shardopt.distributed.stripes import Stripes
+from shardopt.distributed.views import Picker, Views
 from shardopt.distributed.weights import Weight
 
-# For each weight, a view of each of this rank's pieces. None stands for zeros.
-Pieces = Mapping[Weight, Sequence[Tensor] | None]
 Pair = tuple[Tensor, Tensor]
 ALL_FLAGS = int.from_bytes(bytes([1] * SIGNAL_BYTES), "little")
 
@@ -132,7 +131,7 @@ class Cargo:
         self.transfers = [transfer for transfer, _ in listed]
         self.parts = [part for _, part in listed]
         self.weights = [transfer.unit.weight for transfer in self.transfers]
-        self._pieces = [transfer.piece for transfer in self.transfers]
+        self._pick = Picker((t.unit.weight, t.piece) for t in self.transfers)
         self._cuts = [(i, cut) for i, cut in enumerate(map(_cutter, self.transfers)) if cut]
 
     def __iter__(self) -> Iterator[tuple[Transfer, Tensor]]:
@@ -141,15 +140,15 @@ class Cargo:
     def __len__(self) -> int:
         return len(self.transfers)
 
-    def within(self, pieces: Pieces) -> list[Tensor]:
-        """Each transfer's part of its weight's pieces."""
-        own: list[Any] = list(map(pieces.__getitem__, self.weights))
-        if not all(own):
-            pairs = zip(self.transfers, own, strict=True)
-            return [t.within(views) if views else _zeros(t) for t, views in pairs]
-        found = list(map(getitem, own, self._pieces))
+    def within(self, views: Views) -> list[Tensor]:
+        """Each transfer's part of its weight's pieces. Zeros stand for those that are missing."""
+        found = self._pick(views)
         for index, cut in self._cuts:
-            found[index] = cut(found[index])
+            if found[index] is not None:
+                found[index] = cut(found[index])
+        if views.missing:
+            pairs = zip(self.transfers, found, strict=True)
+            return [_zeros(transfer) if view is None else view for transfer, view in pairs]
         return found
 
     def without(self, weights: set[Weight], peers: Collection[int] = ()) -> "Cargo":

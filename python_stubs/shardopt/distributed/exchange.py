@@ -20,16 +20,14 @@ from torch import Tensor
 from shardopt._torch_private import assert_on_device
 from shardopt.distributed import agreement, buffers, devices, groups, plan
 from shardopt.distributed.agreement import Report, StepError, Terms
-from shardopt.distributed.buffers import Bucket, Cargo, Gathering, Parcel, Pieces
+from shardopt.distributed.buffers import Bucket, Cargo, Gathering, Parcel
 from shardopt.distributed.formats import Formats
 from shardopt.distributed.plan import Unit
 from shardopt.distributed.presence import Presence
 from shardopt.distributed.routes import Network, Routes, flag_count
 from shardopt.distributed.spread import Spreads
+from shardopt.distributed.views import Views
 from shardopt.distributed.weights import Weight
-
-# For each channel, a view of each of this rank's pieces of a weight. None stands for zeros.
-Inputs = Sequence[Sequence[Tensor] | None]
 
 # The first signal of a rank that is not stepping, and of one that needs other formats. Otherwise it
 # is the digest of its options.
@@ -146,7 +144,7 @@ class Exchange:
             self._buckets, self._routes = buffers.allocate(*routes, self.device, self.wire), None
         return self._buckets
 
-    def _reformat(self, gradients: Pieces) -> None:
+    def _reformat(self, gradients: Views) -> None:
         """Collective."""
         before, votes = dict(self.formats.agreed), self.formats.votes(gradients)
         ranks = self.ranks[:1] if self._is_dry_run else self.ranks
@@ -162,14 +160,12 @@ class Exchange:
         )
         return work
 
-    def _send_inputs(self, bucket: Bucket, inputs: Sequence[Pieces]) -> dist.Work | None:
+    def _send_inputs(self, bucket: Bucket, inputs: Sequence[Views]) -> dist.Work | None:
         for cargo, pieces in zip(bucket.sent, inputs, strict=True):
             _copy(cargo.parts, cargo.within(pieces))
         return self._start(bucket.to_owner, bucket.from_shard)
 
-    def _work(
-        self, bucket: Bucket, inputs: Sequence[Pieces], idle: set[Weight], job: Job
-    ) -> Status:
+    def _work(self, bucket: Bucket, inputs: Sequence[Views], idle: set[Weight], job: Job) -> Status:
         targets, sources = map(list, bucket.arrivals)
         for cargo, pieces in zip(bucket.kept, inputs, strict=True):
             targets += cargo.parts
@@ -265,7 +261,7 @@ class Exchange:
         return first.from_shard.signals().tolist()
 
     def _send_first(
-        self, inputs: Sequence[Pieces], present: Sequence[bool], reads: bool
+        self, inputs: Sequence[Views], present: Sequence[bool], reads: bool
     ) -> dist.Work | None:
         """Again, if some ranks had stopped for other formats, or for a change of their own."""
         terms = self.terms
@@ -310,11 +306,13 @@ class Exchange:
         return None if is_sure else flags
 
     def _open(
-        self, inputs: Sequence[Pieces], waits: bool, agree: bool
+        self, inputs: Sequence[Views], waits: bool, agree: bool
     ) -> tuple[set[Weight], Presence | None, dist.Work | None]:
         """Sends the first bucket. Returns the weights that take no part."""
-        present = [views is not None for views in map(inputs[0].__getitem__, self.weights)]
-        lacking = set() if all(present) else {w for w in self.weights if inputs[0][w] is None}
+        lacking = set(filter(self.positions.__contains__, inputs[0].missing))
+        present = [True] * len(self.weights)
+        for weight in lacking:
+            present[self.positions[weight]] = False
         if self.group is None or not agree:
             if not self.formats.fit(inputs[0]):
                 self._reformat(inputs[0])
@@ -335,9 +333,8 @@ class Exchange:
             return set(itertools.compress(self.weights, flags.eq(0).tolist())), None, arriving
         return set(), Presence(self.positions, lacking, flags), arriving
 
-    def run(self, given: Mapping[Weight, Inputs], job: Job, agree: bool = True) -> Status:
+    def run(self, inputs: Sequence[Views], job: Job, agree: bool = True) -> Status:
         """Collective. Without `agree`, ranks that have no units to exchange send nothing at all."""
-        inputs = [{w: given[w][c] for w in self.weights} for c in range(self.channels)]
         idle, presence, arriving = self._open(inputs, job.waits, agree or self.has_units)
         active = [w for w in self.weights if w not in idle] if idle else self.weights
         if devices.is_capturing(self.device):

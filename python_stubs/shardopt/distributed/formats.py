@@ -10,9 +10,9 @@ from operator import attrgetter
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from shardopt.distributed.plan import Unit
+from shardopt.distributed.views import Views
 from shardopt.distributed.weights import Weight
 
 NARROW = (torch.bfloat16, torch.float16)
@@ -53,7 +53,7 @@ class Formats:
         self._is_blind = is_blind
         self.roundings = {unit.weight: unit.rounding for unit in units if unit.rounding}
         self._is_rounding_agreed = True
-        self._seen: list[torch.dtype | None] = []
+        self._seen: object = None  # the dtypes of the gradients that last fitted
         self._declared: list[torch.dtype | None] = [param.dtype for param in self._params]
         self._asked: set[Weight] = set()  # for which this rank has had its say
 
@@ -76,9 +76,8 @@ class Formats:
             return False
         return agreed != weight.state_dtype or not (self._is_blind or weight in self._asked)
 
-    def fit(self, gradients: Mapping[Weight, Sequence[Tensor] | None]) -> bool:
-        own = map(gradients.__getitem__, self._weights)
-        seen = [views[0].dtype if views else None for views in own]
+    def fit(self, gradients: Views) -> bool:
+        seen = (gradients.starts, gradients.dtypes()) if self._weights else None
         declared = list(map(attrgetter("grad_dtype"), self._params))
         if not self._is_rounding_agreed:
             return False
@@ -87,13 +86,13 @@ class Formats:
             if any(self._format(w, old) != self._format(w, new) for w, old, new in changes):
                 return False
         if seen != self._seen:
-            pairs = zip(self._weights, seen, strict=True)
-            if any(dtype and self._is_unfit(weight, dtype) for weight, dtype in pairs):
+            pairs = ((weight, gradients[weight]) for weight in self._weights)
+            if any(views and self._is_unfit(weight, views[0].dtype) for weight, views in pairs):
                 return False
         self._seen, self._declared = seen, declared
         return True
 
-    def votes(self, gradients: Mapping[Weight, Sequence[Tensor] | None]) -> list[list[bool]]:
+    def votes(self, gradients: Views) -> list[list[bool]]:
         """For each weight and each field of its format, the dtypes that this rank needs."""
         votes = []
         for weight in self.agreed:
@@ -121,4 +120,4 @@ class Formats:
             )
             self.agreed[weight] = Format(*chosen)
         self._declared = list(map(attrgetter("grad_dtype"), self._params))
-        self._seen, self._is_rounding_agreed = [], True
+        self._seen, self._is_rounding_agreed = None, True

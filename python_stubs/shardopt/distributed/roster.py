@@ -4,6 +4,7 @@ import bisect
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import TypeVar
 
 import torch
@@ -11,10 +12,11 @@ import torch.distributed as dist
 
 from shardopt.distributed import agreement, groups, holders, plan
 from shardopt.distributed.agreement import Report
-from shardopt.distributed.exchange import Exchange, Inputs, Job, Status
+from shardopt.distributed.exchange import Exchange, Job, Status
 from shardopt.distributed.holders import Holders
 from shardopt.distributed.plan import Unit
 from shardopt.distributed.spread import Spreads
+from shardopt.distributed.views import Viewer, Views
 from shardopt.distributed.weights import Weight
 
 T = TypeVar("T")
@@ -88,6 +90,10 @@ class Roster:
             plan.place_owners(units, spreads, [rank // node_sizes[key] for rank in key[0]], first)
             self.exchanges[key] = Exchange(likes[key], weights, units, spreads, self.channels)
 
+    @cached_property
+    def viewer(self) -> Viewer:
+        return Viewer(self.units)
+
     def in_order(self) -> list[Weight]:
         """The order in which every rank meets its weights."""
         return [weight for _, each in sorted(self.exchanges.items()) for weight in each.weights]
@@ -119,8 +125,8 @@ class Roster:
         me = bisect.bisect_left(weight.ranks, groups.my_rank())
         return [unit for unit in self.units[weight] if unit.owner == me]
 
-    def run(self, inputs: Mapping[Weight, Inputs], job: Job, also_alone: bool = True) -> Status:
-        """Without `also_alone`, the weights that need no exchange are left to the caller."""
+    def run(self, inputs: Sequence[Views], job: Job, also_alone: bool = True) -> Status:
+        """`inputs` has each channel. Without `also_alone`, what needs no exchange is left out."""
         status, keys = Status.NONE, sorted(self.exchanges)
         for index, key in enumerate(keys):
             if also_alone or self.exchanges[key].is_needed:

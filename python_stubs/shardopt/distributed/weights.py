@@ -91,15 +91,18 @@ class Weight:
 
     def __post_init__(self) -> None:
         self._is_dtensor, self._share = isinstance(self.param, DTensor), share_of(self.param)
-        self._local_shape = self._local().shape
+        self.local_shape = self._local().shape
         self.device = local_of(self.param).device
         self.is_flattened = is_flattened(self.param)
         self.state_dtype = torch.promote_types(self.param.dtype, torch.float32)
         self.is_rounded = is_rounded(self.param)
-        whole = Box.whole(self._local_shape)
+        whole = Box.whole(self.local_shape)
         self._is_one_piece = [(p.local, p.run) for p in self.pieces] == [(whole, None)]
         # Such a parameter's shape is watched by whoever keeps the weight.
-        self._is_as_given = self._is_one_piece and not (self._share or is_sharded(self.param))
+        self.is_as_given = self._is_one_piece and not (self._share or is_sharded(self.param))
+        # A DTensor whose local tensor is this rank's only piece, or is empty.
+        is_bare = self._is_dtensor and not (self._share or self.is_flattened)
+        self.is_one_shard = is_bare and (self._is_one_piece or not self.pieces)
 
     @property
     def original(self) -> Tensor:
@@ -138,9 +141,9 @@ class Weight:
         return local_of(self.param) if self._is_dtensor else self.param
 
     def _views(self, local: Tensor) -> list[Tensor]:
-        if local.shape != self._local_shape:
+        if local.shape != self.local_shape:
             raise RuntimeError(
-                f"{self.label} had the local shape {tuple(self._local_shape)} and now has "
+                f"{self.label} had the local shape {tuple(self.local_shape)} and now has "
                 f"{tuple(local.shape)}. Build the optimizer after changing the model."
             )
         if self._is_one_piece:
@@ -160,7 +163,7 @@ class Weight:
 
     def values(self) -> list[Tensor]:
         """A view of each piece."""
-        return [self.param] if self._is_as_given else self._views(self._local())
+        return [self.param] if self.is_as_given else self._views(self._local())
 
     def gradients(self) -> list[Tensor] | None:
         grad = self.param.grad

@@ -121,11 +121,9 @@ class ShardedOptimizer(DeepSpeedAware):
                 planner.check_groups(context.groups)
                 planner.set_terms(context.groups)
                 self._check_parameters(has_grads)
-                grads = {weight: weight.gradients() for weight in planner.plan.planned}
+                grads = engine.roster.viewer.gradients()
                 is_idle = may_be_idle and _are_zeros(grads)
-                run = engine.prepare_step(
-                    context, dict.fromkeys(grads) if is_idle else grads, is_idle
-                )
+                run = engine.prepare_step(context, grads.emptied() if is_idle else grads, is_idle)
             except Exception as error:
                 engine.roster.refuse(error, engine.waits)
                 raise
@@ -265,4 +263,4 @@ def _are_zeros(grads: Gradients) -> bool:
     Such a step must start no preconditioner, so they are taken for no gradients. If another rank
     has real ones they count as zeros all the same.
     """
-    return not any(view.any() for views in grads.values() for view in views or ())
+    return not any(view.any() for view in grads.tensors())

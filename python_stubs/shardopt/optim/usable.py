@@ -2,13 +2,12 @@
 
 import contextlib
 import itertools
-from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from shardopt._torch_private import inner_tensors_of, is_fake
-from shardopt.distributed.weights import Weight
+from shardopt.distributed.views import Views
 
 CHECK = torch.ops.shardopt_local.check_storage
 PLAIN = {Tensor, nn.Parameter}
@@ -38,19 +37,18 @@ def fault_of(tensor: Tensor, written: bool) -> str | None:
     return f"is a {type(tensor).__name__} that cannot be stepped ({cause}); pass a plain tensor"
 
 
-def check_usable(
-    values: Mapping[Weight, Sequence[Tensor]], grads: Mapping[Weight, Sequence[Tensor] | None]
-) -> None:
+def check_usable(values: Views, grads: Views) -> None:
     """Of this rank's pieces. A weight that cannot take part in the step is not looked at."""
-    active = [weight for weight in values if grads[weight] is not None or len(weight.ranks) > 1]
-    written = [view for weight in active for view in values[weight]]
-    read = [view for views in grads.values() if views for view in views]
+    idle = {weight for weight in grads.missing if len(weight.ranks) == 1}
+    written, read = values.flat, grads.tensors()
+    if idle:
+        written = [view for w in values if w not in idle for view in values[w] or ()]
     if PLAIN.issuperset(map(type, itertools.chain(written, read))):
         with contextlib.suppress(RuntimeError):
             CHECK(written, read)
             return
-    for weight in active:
-        own = [(weight.label, view, True) for view in values[weight]]
+    for weight in itertools.filterfalse(idle.__contains__, values):
+        own = [(weight.label, view, True) for view in values[weight] or ()]
         own += [(f"the gradient of {weight.label}", view, False) for view in grads[weight] or ()]
         for name, view, is_written in own:
             if fault := fault_of(view, is_written):

@@ -8,11 +8,10 @@ import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from torch import Tensor
-
 from shardopt.distributed.checkpoint import ShardedState
 from shardopt.distributed.plan import Unit
 from shardopt.distributed.roster import Roster
+from shardopt.distributed.views import Views
 from shardopt.distributed.weights import Weight
 from shardopt.optim.checkpoint.format import Header, Saved
 from shardopt.optim.entries import State
@@ -20,7 +19,7 @@ from shardopt.optim.options import Group
 from shardopt.optim.parameters.groups import is_same
 
 # A view of each of this rank's pieces of each weight's gradient.
-Gradients = dict[Weight, list[Tensor] | None]
+Gradients = Views
 
 
 class Context(NamedTuple):

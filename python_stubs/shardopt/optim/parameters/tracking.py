@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from shardopt._deepspeed_private import is_emptied
-from shardopt._torch_private import local_of
+from shardopt._torch_private import Outlines, local_of
 from shardopt.distributed.shares import share_of
 from shardopt.distributed.weights import Reader, Weight, form_of, is_lent, unwrapped
 from shardopt.optim import compat
@@ -26,8 +26,6 @@ from shardopt.optim.parameters.groups import names_in, sort_by_name
 
 # Recognises a parameter without keeping it alive. A weak reference would make `swap_tensors` fail.
 TAG = "_shardopt_tag"
-# What a change in place may alter, as far as it is quick to read.
-_outline_of = operator.attrgetter("dtype", "shape", "device")
 
 
 def key_of(param: Tensor) -> int:
@@ -67,20 +65,23 @@ class Snapshot:
         self.outdated = False
         self._forms = list(map(form_of, self.params))
         self._watched = [p for p in self.params if not (is_lent(p) or share_of(p))]
-        self._outlines = list(map(_outline_of, self._watched))
+        self._outlines = Outlines()
 
     def holds_for(self, groups: Sequence[Group], thorough: bool) -> bool:
-        """Unless `thorough`, the first parameter speaks for all on a sharding made in place."""
+        """Unless `thorough`, the first parameter speaks for all on a change of placements alone."""
         if self.outdated or len(groups) != len(self.lists):
             return False
         for group, params in zip(groups, self.lists, strict=True):
             now = group["params"]
             if len(now) != len(params) or not all(map(operator.is_, now, params)):
                 return False
-        if list(map(_outline_of, self._watched)) != self._outlines:
+        is_alike = self._outlines.match(self._watched)
+        count = 1 if is_alike and not thorough else len(self.params)
+        if list(map(form_of, self.params[:count])) != self._forms[:count]:
             return False
-        count = len(self.params) if thorough else 1
-        return list(map(form_of, self.params[:count])) == self._forms[:count]
+        if not is_alike:
+            self._outlines = Outlines(self._watched)
+        return True
 
 
 class Reading(NamedTuple):

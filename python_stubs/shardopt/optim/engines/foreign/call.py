@@ -11,10 +11,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from shardopt.distributed.buffers import Cargo
-from shardopt.distributed.exchange import Inputs, Status
+from shardopt.distributed.exchange import Status
 from shardopt.distributed.plan import Unit
 from shardopt.distributed.presence import Presence
 from shardopt.distributed.roster import Roster
+from shardopt.distributed.views import Views
 from shardopt.distributed.weights import Weight
 from shardopt.optim import entries
 from shardopt.optim.checkpoint.format import Entry
@@ -117,7 +118,8 @@ class Call:
         self.method, self.grads = method, grads
         self.dtypes = _gradient_dtypes(grads or {})
         self.values = {weight: weight.values() for weight in records}
-        check_usable(self.values, self.values if grads is None else grads)
+        self._views = Views.of(self.values)
+        check_usable(self._views, self._views if grads is None else grads)
         self.options = list(map(group_options, context.groups))
         self.attributes = simple_attributes(context.attributes)
         self.streams = Streams({weight.device for weight in records}, tools.findings.streams)
@@ -128,11 +130,8 @@ class Call:
 
     def run(self, roster: Roster, idle: bool = False) -> None:
         with self.streams.kept():
-            inputs: dict[Weight, Inputs] = {
-                weight: [values if self.grads is None else self.grads[weight], values]
-                for weight, values in self.values.items()
-            }
-            status = roster.run(inputs, self)
+            first = self._views if self.grads is None else self.grads
+            status = roster.run([first, self._views], self)
             if idle and not self.has_begun:
                 return
             self._count_step()
@@ -146,10 +145,8 @@ class Call:
     def _send_idle(self, roster: Roster) -> None:
         """A second round, for a class that reads or moves the weights that have no gradient."""
         self.is_sending_idle = True
-        inputs: dict[Weight, Inputs] = {
-            weight: [None if weight in self.active else values, values]
-            for weight, values in self.values.items()
-        }
+        idle = {w: None if w in self.active else values for w, values in self.values.items()}
+        inputs = Views.of(idle), self._views
         for _, exchange in sorted(roster.exchanges.items()):
             if exchange.has_units and not self.active.issuperset(exchange.weights):
                 exchange.run(inputs, self)

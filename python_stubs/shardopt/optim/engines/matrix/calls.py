@@ -11,6 +11,7 @@ from shardopt._torch_private import version_of
 from shardopt.distributed import devices
 from shardopt.distributed.boxes import Shape
 from shardopt.distributed.plan import Unit
+from shardopt.distributed.views import Picker
 from shardopt.optim.algorithm import Algorithm
 from shardopt.optim.batch import NO_REFRESH, STEPS, Batch, Stack
 from shardopt.optim.engines.matrix.layout import Pool, Shelf
@@ -34,6 +35,7 @@ class Call:
         self.batched = devices.is_batched(self.kind.device)
         self.units = [member.unit for member in members]
         self.boxes = [(unit.weight, unit.box) for unit in self.units]
+        self.pick = Picker((unit.weight, 0) for unit in self.units)  # if no other rank has a part
         self.labels = [unit.weight.label for unit in self.units]
         self.stacks: list[Stack] = []
         self.are_whole = all(unit.box.size == unit.weight.shape for unit in self.units)
@@ -71,7 +73,7 @@ class Call:
                 self._windows[position] = column.window(first, members)
 
     def state(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        found = [tensors[index] for index in self._indices]
+        found = list(map(tensors.__getitem__, self._indices))
         for position, window in self._windows.items():
             found[position] = found[position].as_strided(*window)
         for position, empty in self._empties.items():
@@ -97,7 +99,7 @@ class Call:
 
     def follow_counts(self, tensors: Sequence[Tensor]) -> None:
         """Reads them if they are new, or if the user has changed them in place."""
-        versions = [version_of(tensors[index]) for index in self._count_indices]
+        versions = list(map(version_of, map(tensors.__getitem__, self._count_indices)))
         if not self._steps or versions != self._versions:
             self._steps, *troubles = self.counts(tensors).T.tolist()
             self.monitor.start_from(*troubles)

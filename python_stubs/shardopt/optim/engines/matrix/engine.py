@@ -230,8 +230,8 @@ class MatrixEngine:
         self.settle()
         if self._history.replays:
             self._history.replays.retire_graphs()
-        for call in self._agenda.all_calls if self._agenda else ():
-            call.forget_counts()
+        if self._agenda:
+            self._agenda.forget()
 
     def allocate(self, context: Context) -> None:
         self._find(context)

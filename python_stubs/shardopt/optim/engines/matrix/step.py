@@ -1,7 +1,6 @@
 """One step: the exchange's job, and without it what no other rank shares."""
 
 import functools
-from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -10,7 +9,6 @@ from torch import Tensor
 
 from shardopt._torch_private import foreach_add_
 from shardopt.distributed import devices
-from shardopt.distributed.boxes import Box
 from shardopt.distributed.buffers import Cargo
 from shardopt.distributed.exchange import Status
 from shardopt.distributed.plan import Unit
@@ -22,6 +20,7 @@ from shardopt.optim.algorithm import Algorithm
 from shardopt.optim.batch import NO_REFRESH, SKIPS, Batch, Descent
 from shardopt.optim.engines.matrix.calls import Call
 from shardopt.optim.engines.matrix.clock import Clock
+from shardopt.optim.engines.matrix.cohorts import Cohort, Cohorts, Elementwise, Targets
 from shardopt.optim.engines.matrix.layout import Kind
 from shardopt.optim.engines.matrix.monitor import Alarms
 from shardopt.optim.engines.matrix.replays import Replays
@@ -83,6 +82,13 @@ class Agenda:
             device: Alarms([w for w, kind in self.kinds.items() if kind.device == device], device)
             for device in self.devices
         }
+        self.forget()
+
+    def forget(self) -> None:
+        """What it has learned from the state, which may be another from now on."""
+        self.cohorts = Cohorts(self.kinds, self.clocks, self.moments, self.alarms)
+        for call in self.all_calls:
+            call.forget_counts()
 
 
 def cannot_capture(cause: str) -> RuntimeError:
@@ -108,7 +114,7 @@ class Step:
         self.agenda, self.history, self.groups = agenda, history, groups
         self.tensors, self.grads, self.waits = tensors, grads, waits
         self.kinds, self.clocks = agenda.kinds, agenda.clocks
-        self.values = {weight: weight.values() for weight in agenda.kinds}
+        self.cohorts, self.values = agenda.cohorts, agenda.roster.viewer.values()
         self.schedules = list(map(agenda.algorithm.schedule, groups))
         self.due: set[Weight] = set()
         self.presence: Presence | None = None
@@ -123,11 +129,12 @@ class Step:
             self._ask_schedules()
 
     def _ask_schedules(self) -> None:
-        for weight, clock in self.clocks.items():
-            if clock.refreshes and (self.grads[weight] is not None or len(weight.ranks) > 1):
-                group, step = self.kinds[weight].group, clock.values[0] + 1
-                if step not in self.intervals[group]:
-                    self.intervals[group][step] = self.schedules[group].interval_at(step)
+        matrices = self.cohorts.all_matrices
+        if idle := {weight for weight in self.grads.missing if len(weight.ranks) == 1}:
+            matrices = self.cohorts.matrices_among(w for w in self.clocks if w not in idle)
+        for group, clocks in matrices.items():
+            interval_at = self.schedules[group].interval_at
+            self.intervals[group] = {step + 1: interval_at(step + 1) for step in clocks.steps()}
 
     def run(self) -> None:
         history, replays = self.history, self.replays
@@ -136,8 +143,7 @@ class Step:
         else:
             for call in self.agenda.all_calls:
                 call.follow_counts(self.tensors)
-        inputs = {weight: [grads] for weight, grads in self.grads.items()}
-        self.agenda.roster.run(inputs, self, also_alone=False)
+        self.agenda.roster.run([self.grads], self, also_alone=False)
         self._run_alone()
         history.steps += not self.capture
         if replays and not self.capture:
@@ -165,7 +171,7 @@ class Step:
                 own.fixed_interval is None for own in schedules
             ),
             "its parameters are on several devices": len(self.agenda.devices) > 1,
-            "a parameter has no gradient here": None in self.grads.values(),
+            "a parameter has no gradient here": bool(self.grads.missing),
             "its last step lacked a gradient here; warm it up with them all": bool(
                 self.history.unsettled
             ),
@@ -177,26 +183,16 @@ class Step:
         replays.capture(self.clocks.values())
 
     def _steps_before_refresh(self) -> int:
-        clocks = self.clocks.items()
-        since = {(self.kinds[w].group, c.since_refresh) for w, c in clocks if c.refreshes}
         return schedule.steps_before_refresh(
-            (self.schedules[group].fixed_interval or 1, steps) for group, steps in since
+            (self.schedules[group].fixed_interval or 1, clocks.longest_since_refresh())
+            for group, clocks in self.cohorts.all_matrices.items()
         )
 
-    def _advance(self, active: Sequence[Weight]) -> None:
-        for weight in active:
-            clock = self.clocks[weight]
-            step, since = values = clock.values
-            values[0] = step = step + 1
-            if not clock.refreshes:
-                continue
-            group = self.kinds[weight].group
-            own, known = self.schedules[group], self.intervals[group]
-            staggered = step + schedule.phase_of(clock.stream) if own.stagger else None
-            is_due = schedule.is_due(known[step], since + 1, staggered)
-            values[1] = 0 if is_due else since + 1
-            if is_due:
-                self.due.add(weight)
+    def _advance(self, cohort: Cohort) -> None:
+        for clock in cohort.others:
+            clock.values[0] += 1
+        for group, clocks in cohort.matrices.items():
+            self.due.update(clocks.advance(self.intervals[group], self.schedules[group].stagger))
 
     def begin(self, active: Sequence[Weight], presence: Presence | None = None) -> None:
         self.presence = presence
@@ -204,59 +200,42 @@ class Step:
             clocks = ((weight, self.clocks[weight]) for weight in presence.unsure)
             before = {c: (weight, c.step, c.since_refresh) for weight, c in clocks}
             self.history.unsettled.append((presence, before))
+        if not active:
+            return
+        cohort = self.cohorts.of(active)
         if not self.capture:
-            self._advance(active)
-        torch.autograd.graph.increment_version([weight.param for weight in active])
-        by_kind = defaultdict(list)
-        for weight in active:
-            if self.agenda.moments.get(weight):
-                by_kind[self.kinds[weight]].append(weight)
-        for kind, weights in by_kind.items():
-            self._adamw(kind, weights)
+            self._advance(cohort)
+        torch.autograd.graph.increment_version(cohort.params)
+        for kind, pieces in cohort.adamw.items():
+            self._adamw(kind, pieces)
 
-    def _descent(self, kind: Kind, boxes: Sequence[tuple[Weight, Box]]) -> Descent:
+    def _descent(self, kind: Kind, targets: Targets, moments_are_narrow: bool = False) -> Descent:
         group = self.groups[kind.group]
-        lr, steps = group["lr"], [self.clocks[weight].values[0] for weight, _ in boxes]
+        lr, steps = group["lr"], targets.steps()
         stays = (
             isinstance(lr, Tensor) and lr.device == kind.device and devices.is_batched(lr.device)
         )
-        places = []
-        for weight, box in boxes:
-            if weight.is_rounded:
-                seed = seed_for(group["seed"], self.clocks[weight].stream)
-                places += [seed, *box.first_and_strides(weight.shape)]
+        places = targets.places(group["seed"], moments_are_narrow)
         if self.capture:
             steps = [step - self.capture.known for step in steps]
         elapsed = self.capture.count if self.capture else None
         host_lr, device_lr = (0.0, lr) if stays else (float(lr), None)
         decay, cautious = group["weight_decay"], bool(group.get("cautious_weight_decay"))
-        alarms = self.agenda.alarms[kind.device]
-        rows = [alarms.rows[weight] for weight, _ in boxes]
-        return Descent(
-            host_lr, device_lr, decay, steps, places, elapsed, cautious, alarms.flags, rows
-        )
+        alarms = self.agenda.alarms[kind.device].flags, targets.alarm_rows
+        return Descent(host_lr, device_lr, decay, steps, places, elapsed, cautious, *alarms)
 
-    def _adamw(self, kind: Kind, weights: Sequence[Weight]) -> None:
-        values: list[Tensor] = []
-        grads: list[Tensor] = []
-        states: list[Tensor] = []
-        boxes = []
-        for weight in weights:
-            values += self.values[weight]
-            for piece in weight.pieces:
-                boxes.append((weight, piece.box))
-            own = list(map(self.tensors.__getitem__, self.agenda.moments[weight]))
+    def _adamw(self, kind: Kind, pieces: Elementwise) -> None:
+        values, grads = pieces.pick(self.values), pieces.pick(self.grads)
+        states = list(map(self.tensors.__getitem__, pieces.states))
+        for index, weight in enumerate(pieces.weights if self.grads.missing else ()):
             if self.presence and weight in self.presence.unsure:
-                gate = self.presence.gate(weight)
-                grads += (gate.expand(value.shape) for value in self.values[weight])
-                own[2::3] = map(torch.empty_like, own[2::3])  # an absent entry is not a skip
-            else:
-                grads += self.grads[weight] or map(torch.zeros_like, self.values[weight])
-            states += own
-        group = self.groups[kind.group]
-        OPS.adamw_(
-            values, grads, states, *group["betas"], group["eps"], *self._descent(kind, boxes)
-        )
+                grads[index] = self.presence.gate(weight).expand(values[index].shape)
+                # An absent entry is not a skip.
+                states[3 * index + 2] = torch.empty_like(states[3 * index + 2])
+            elif grads[index] is None:
+                grads[index] = torch.zeros_like(values[index])
+        group, descent = self.groups[kind.group], self._descent(kind, pieces.targets)
+        OPS.adamw_(values, grads, states, *group["betas"], group["eps"], *descent)
 
     def _call(
         self, call: Call, grads: list[Tensor | None], outs: list[Tensor], descent: Descent | None
@@ -293,18 +272,17 @@ class Step:
 
     def _run_alone(self) -> None:
         """Straight from the gradients to the weights, through no buffer."""
-        self.begin([weight for weight in self.agenda.alone if self.grads[weight] is not None])
+        alone, missing = self.agenda.alone, self.grads.missing
+        self.begin([weight for weight in alone if weight not in missing] if missing else alone)
         for call in self.agenda.calls.get(None, ()):
-            boxes = call.boxes
-            grads = [views[0] if (views := self.grads[weight]) else None for weight, _ in boxes]
-            outs = [self.values[weight][0] for weight, _ in boxes]
-            for index, grad in enumerate(grads):
-                out, box = outs[index], boxes[index][1]
+            grads, outs = call.pick(self.grads), call.pick(self.values)
+            for index, (_, box) in enumerate(call.boxes if missing or not call.are_whole else ()):
+                grad, out = grads[index], outs[index]
                 if grad is None:  # it is not touched, so its memory may be elsewhere
                     outs[index] = _placeholder(out.dtype, len(box.size), call.kind.device)
                 elif not call.are_whole:
                     grads[index], outs[index] = box.of(grad), box.of(out)
-            self._call(call, grads, outs, self._descent(call.kind, boxes))
+            self._call(call, grads, outs, self._descent(call.kind, self.cohorts.targets_of(call)))
 
     def work(self, units: Mapping[Unit, Sequence[Tensor]]) -> Status:
         for call in self.agenda.calls[self.agenda.bucket_of[next(iter(units))]] if units else ():
@@ -314,10 +292,7 @@ class Step:
         return Status.NONE
 
     def deliver(self, results: Cargo) -> None:
-        by_kind = defaultdict(list)
-        for transfer, update in results:
-            by_kind[self.kinds[transfer.unit.weight]].append((transfer, update))
-        for kind, own in by_kind.items():
-            values = [transfer.within(self.values[transfer.unit.weight]) for transfer, _ in own]
-            descent = self._descent(kind, [(t.unit.weight, t.box) for t, _ in own])
-            OPS.descend_(values, [update for _, update in own], *descent)
+        values = results.within(self.values)
+        for kind, positions, updates, targets in self.cohorts.deliveries_of(results):
+            own = values if positions is None else list(map(values.__getitem__, positions))
+            OPS.descend_(own, updates, *self._descent(kind, targets))

@@ -69,10 +69,11 @@ class Store:
             self.names[weight] += clock.names
         keys = [(weight, name) for weight, names in self.names.items() for name in names]
         self._index = {key: index for index, key in enumerate(keys)}
-        self._getters = [  # each gives a tuple, as every weight has two names or more
-            (weight.param, operator.itemgetter(*(entries.key_for(weight, n) for n in names)))
-            for weight, names in self.names.items()
-        ]
+        self._params = [weight.param for weight, _ in keys]
+        self._keys = [entries.key_for(*key) for key in keys]
+        # The ids of the state's own keys, and which of its entries has each tensor.
+        self._listed: list[int] = []
+        self._positions: list[int] = []
         self._known: dict[Key, tuple[weakref.ref[Tensor], int]] = {}  # and each one's address
         # An id tells a tensor from all others only while it lives.
         self._ids: list[int] | None = None
@@ -81,7 +82,13 @@ class Store:
         self._deaths: list[object] = []
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_known": {}, "_ids": None, "_watches": [], "_deaths": []}
+        return vars(self) | {
+            "_known": {},
+            "_ids": None,
+            "_listed": [],
+            "_watches": [],
+            "_deaths": [],
+        }
 
     def inherit(self, earlier: "Store") -> None:
         self._known = dict(earlier._known)
@@ -95,17 +102,20 @@ class Store:
 
     def find(self, state: State) -> list[Tensor] | None:
         """Every tensor, if all are as they were left."""
-        tensors: list[Tensor] = []
         try:
-            for param, getter in self._getters:
-                tensors += getter(state.get(param, {}))
+            if (listed := list(map(id, state))) != self._listed:  # tensors are slow to hash
+                positions = {key: position for position, key in enumerate(listed)}
+                self._positions = [positions[id(param)] for param in self._params]
+                self._listed = listed
+            found = map(list(state.values()).__getitem__, self._positions)
+            tensors: list[Tensor] = list(map(operator.getitem, found, self._keys))
             is_same = not self._deaths and list(map(id, tensors)) == self._ids
             return (
                 tensors
                 if is_same and list(map(Tensor.data_ptr, tensors)) == self._addresses
                 else None
             )
-        except (KeyError, TypeError):
+        except (LookupError, TypeError):
             return None
 
     def _is_ours(self, key: Key, value: Any) -> bool:

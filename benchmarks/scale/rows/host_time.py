@@ -1,0 +1,69 @@
+"""The host's time for a steady step, and for the constructor. The shards are tiny."""
+
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import torch
+from torch import nn
+
+import shardopt
+from benchmarks.scale import models
+from benchmarks.scale.bench import Bench, Build, Row
+
+# Each of Llama 70B's 80 layers has seven matrices and two norms.
+LLAMA = ([(1024, 2)] * 7 + [(1024,)] * 2) * 80
+EXPERTS = [(256, 2)] * 45_000
+SMALL = [(8, 8)] * 256
+
+
+def _seconds(action: Callable[[], object]) -> float:
+    start = time.process_time()
+    action()
+    return time.process_time() - start
+
+
+def _step_time(optimizer: torch.optim.Optimizer, steps: int) -> float:
+    """In ms. The mean, since the garbage collector's pauses are part of the cost."""
+    optimizer.step()
+    return 1000 * statistics.mean(_seconds(optimizer.step) for _ in range(steps))
+
+
+def _whole(shapes: Sequence[models.Shape]) -> list[nn.Parameter]:
+    params = [nn.Parameter(torch.randn(shape)) for shape in shapes]
+    for param in params:
+        param.grad = torch.randn_like(param)
+    return params
+
+
+def times(shapes: Sequence[models.Shape], steps: int, adamw: bool) -> tuple[float, float, float]:
+    """Muon's constructor in seconds, its step in ms, and if asked for, AdamW's step."""
+    warnings.simplefilter("ignore")  # the fake process group delivers nonsense
+    is_sharded = torch.distributed.is_initialized()
+    params = models.parameters(shapes, models.mesh_with()) if is_sharded else _whole(shapes)
+    start = time.process_time()
+    optimizer = shardopt.optim.Muon(params, ns_steps=1)
+    built, step = time.process_time() - start, _step_time(optimizer, steps)
+    del optimizer
+    return built, step, _step_time(torch.optim.AdamW(params, foreach=True), steps) if adamw else 0
+
+
+def _measure(
+    ranks: int, shapes: Sequence[models.Shape], steps: int, ours: Build, build: Build
+) -> tuple[float, float, float]:
+    run = partial(build.on_fake_ranks, ranks) if ranks > 1 else build.run
+    return run(times, shapes, steps, build is ours)
+
+
+def rows(bench: Bench) -> Iterator[Row]:
+    cases = [
+        ("256 small matrices in one process", 1, SMALL, 100, ""),
+        ("720 parameters on 1,024 fake ranks", 1024, LLAMA, 30, "ratio 0.25"),
+        ("45,000 experts on 256 fake ranks", 256, EXPERTS, 3, "ratio 0.1"),
+    ]
+    for name, ranks, shapes, steps, target in cases:
+        ours, baseline = bench.both(partial(_measure, ranks, shapes, steps, bench.ours))
+        yield Row(f"{name}: a step", "ms", ours[1], baseline and baseline[1], ours[2], target)
+        yield Row(f"{name}: the constructor", "s", ours[0], baseline and baseline[0])
