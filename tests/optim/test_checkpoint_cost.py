@@ -135,3 +135,24 @@ def test_named_and_flattened_checkpoints_open_as_each_other(saved_by_name, tmp_p
     got, wanted = other.state_dict(), optimizer.state_dict()
     assert got["param_groups"] == wanted["param_groups"]
     torch.testing.assert_close(got["state"], wanted["state"], rtol=0, atol=0)
+
+
+def interleaved_parts(dim):
+    mesh = init_device_mesh("cpu", (3,))
+    torch.manual_seed(0)
+    moment = torch.randn(16, 5)
+    param = nn.Parameter(place(torch.ones(16, 5), mesh, lambda _: [Shard(dim)]))
+    adamw = torch.optim.AdamW([param])
+    shard = place(moment, mesh, lambda _: [Shard(dim)])
+    adamw.state[param] = {"exp_avg": shard, "exp_avg_sq": shard, "step": torch.tensor(1.0)}
+    optimizer = shardopt.optim.Muon([{"params": [param], "split": (0, (2, 6), 2)}])
+    with mock.patch.object(plan, "BUCKET_BYTES", 64):
+        optimizer.load_adamw_state_dict(adamw.state_dict())
+    got = checkpoint.whole(optimizer.state_dict()["state"][0]["momentum_buffer"])
+    parts = moment.view(2, 8, 5).split([2, 6], dim=1)
+    assert torch.equal(got, torch.cat([part.flatten() for part in parts]))
+
+
+@pytest.mark.parametrize("dim", sampled([0, 1], 0))
+def test_adamw_s_momentum_reaches_interleaved_parts_in_tiny_buckets(dim):
+    ranks.run(3, interleaved_parts, dim)
