@@ -1,6 +1,8 @@
 #include "kernels/backend.h"
 
 #include <ATen/ops/eye.h>
+#include <ATen/ops/gather.h>
+#include <ATen/ops/index_select.h>
 #include <ATen/ops/linalg_cholesky_ex.h>
 #include <ATen/ops/linalg_solve_triangular.h>
 
@@ -52,6 +54,29 @@ void shift_diagonal(const at::Tensor& out, const at::Tensor& x, double gain, dou
                             static_cast<T>(shift)};
     run_pass(x, pass, x.numel() / side, side);
   });
+}
+
+void difference_and_sum(const at::Tensor& a, const at::Tensor& b, const at::Tensor& scale) {
+  if (a.numel() == 0) return;
+  const int64_t size = a.numel() / scale.numel();
+  with_type<float, double>(a, [&]<class T>(T) {
+    const DifferenceAndSumPass<T> pass{
+        rows_of<T>(a, size), rows_of<T>(b, size), {rows_of<const T>(scale, 1)}};
+    run_pass(a, pass, scale.numel(), size);
+  });
+}
+
+void Backend::reorder(const at::Tensor& out, const at::Tensor& x, int64_t dim,
+                      const at::Tensor& order) const {
+  at::Tensor target = out;
+  if (x.size(0) == 1) {  // much the quicker
+    at::index_select_out(target, x, dim, order[0]);
+    return;
+  }
+  at::DimVector shape(x.dim(), 1);
+  shape[0] = x.size(0);
+  shape[dim] = x.size(dim);
+  at::gather_out(target, x, dim, order.view(shape).expand_as(x));
 }
 
 void Backend::quadratic(const at::Tensor& out, const at::Tensor& x,

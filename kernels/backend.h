@@ -19,6 +19,10 @@ class Backend {
   // `quadratic` and `squared_norms` take and give such tensors.
   [[nodiscard]] virtual bool has_tensor_cores() const { return false; }
 
+  // Without tensor cores: whether kFp16 is quicker than kBf16, and as accurate, for the products of
+  // this one contiguous fp32 matrix.
+  [[nodiscard]] virtual bool prefers_fp16(const Unfolding& /*x*/) const { return false; }
+
   // out ← blend(left · right, out). `out` is fp32 or fp64; the inputs are that or 16-bit.
   // Except into fp64, they are rounded to the precision in force.
   virtual void multiply(const Unfolding& out, const Unfolding& left, const Unfolding& right,
@@ -42,9 +46,9 @@ class Backend {
   // are contiguous and alike in size and dtype, and hold the members between them, in order.
   virtual void squared_norms(const at::Tensor& partials, at::TensorList tensors) const = 0;
 
-  // (a, b) ← (a − b, a + b) / scale, on contiguous matrices with one `scale` each.
-  virtual void difference_and_sum(const at::Tensor& a, const at::Tensor& b,
-                                  const at::Tensor& scale) const = 0;
+  // out[i] ← x[i].index_select(dim − 1, order[i]), for a contiguous `out`.
+  virtual void reorder(const at::Tensor& out, const at::Tensor& x, int64_t dim,
+                       const at::Tensor& order) const;
 
   // Covers `count` independent problems of `elements` numbers each with calls of `run`, in the
   // groups, and on the threads, that suit the device.
@@ -70,6 +74,9 @@ void multiply(const Unfolding& out, const Unfolding& left, const Unfolding& righ
 
 // out ← gain · x + shift · I, for contiguous square matrices in fp32 or fp64.
 void shift_diagonal(const at::Tensor& out, const at::Tensor& x, double gain, double shift);
+
+// (a, b) ← (a − b, a + b) / scale, on contiguous matrices with one `scale` each.
+void difference_and_sum(const at::Tensor& a, const at::Tensor& b, const at::Tensor& scale);
 
 // One job, on the device of `tensor`.
 template <class Pass>

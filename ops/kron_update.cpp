@@ -70,10 +70,9 @@ at::Tensor norm_lower_bound(const at::Tensor& symmetric) {
 // Moves one factor. The terms, `a` = AAᵀ and `b` = BBᵀ, are contiguous and are used up.
 void step(const KronFactor& factor, const at::Tensor& a, const at::Tensor& b,
           const at::Tensor& lr) {
-  const kernels::Backend& backend = kernels::backend_for(a);
   // A positive semi-definite matrix has its largest entry on the diagonal.
   const at::Tensor diagonal = factor.diagonal() ? a.add(b) : diagonal_of(a).add(diagonal_of(b));
-  backend.difference_and_sum(a, b, nonzero_(diagonal.amax(-1).contiguous()));
+  kernels::difference_and_sum(a, b, nonzero_(diagonal.amax(-1).contiguous()));
   if (factor.diagonal()) {
     factor.tensor.addcmul_(a.mul_(lr), factor.tensor, -1);
     return;

@@ -7,7 +7,6 @@
 #include <cmath>
 #include <utility>
 
-#include "kernels/cpu/fixed_point.h"
 #include "ops/groups.h"
 #include "ops/registration.h"
 #include "ops/tensors.h"
@@ -31,7 +30,7 @@ constexpr int64_t kMaxParts = 8;
 // polynomials 41, so fp16 holds them, with TF32's 11 bits at twice its rate.
 Precision precision_for_gram(const at::Tensor& x) {
   if (PrecisionScope::current() != Precision::kBf16) return PrecisionScope::current();
-  return x.is_cpu() ? Precision::kFp32 : Precision::kFp16;
+  return kernels::backend_for(x).has_tensor_cores() ? Precision::kFp16 : Precision::kFp32;
 }
 
 // Polynomials of one matrix commute, so their products are symmetric.
@@ -104,9 +103,9 @@ void orthogonalise(const at::Tensor& out, const at::Tensor& x, const NewtonSchul
   out.copy_(iterate_newton_schulz(start, table, /*normalise=*/true));
 }
 
-// A CPU's quickest 16 bits suit most matrices but not all, so each one chooses for itself.
+// Without tensor cores the quickest 16 bits suit only some matrices, so each chooses for itself.
 bool chooses_by_matrix(const at::Tensor& x) {
-  return x.is_cpu() && x.scalar_type() == at::kFloat &&
+  return !kernels::backend_for(x).has_tensor_cores() && x.scalar_type() == at::kFloat &&
          PrecisionScope::current() == Precision::kBf16;
 }
 
@@ -114,7 +113,8 @@ Precision precision_for_matrix(const Unfolding& x, const NewtonSchulzTable& tabl
   const auto bears = [&](Precision precision) {
     return table.precision_for(precision) == precision;
   };
-  if (bears(Precision::kFp16) && kernels::cpu::suits_fixed_point(x)) return Precision::kFp16;
+  if (bears(Precision::kFp16) && kernels::backend_for(x.tensor).prefers_fp16(x))
+    return Precision::kFp16;
   return bears(Precision::kBf16) ? Precision::kBf16 : Precision::kFp32;
 }
 

@@ -47,12 +47,4 @@ SHARDOPT_ELEMENTWISE void blend(V& out, const V& product, T alpha, T beta) {
   }
 }
 
-// (a, b) ← (a − b, a + b) / scale.
-template <class T>
-SHARDOPT_ELEMENTWISE void difference_and_sum(T& a, T& b, T scale) {
-  const T sum = a + b;
-  a = (a - b) / scale;
-  b = sum / scale;
-}
-
 }  // namespace shardopt::kernels

@@ -4,6 +4,7 @@
 #include <ATen/Version.h>
 #include <ATen/ops/zeros.h>
 
+#include "kernels/cpu/copies.h"
 #include "kernels/cpu/fixed_point.h"
 #include "kernels/cpu/passes.h"
 #include "kernels/cpu/product.h"
@@ -78,6 +79,10 @@ class CpuBackend final : public Backend {
   CpuBackend(const InstructionSet& simd, const Extensions& extensions)
       : simd_(simd), extensions_(extensions) {}
 
+  [[nodiscard]] bool prefers_fp16(const Unfolding& x) const override {
+    return suits_fixed_point(x);
+  }
+
   void multiply(const Unfolding& out, const Unfolding& left, const Unfolding& right,
                 const Blend& blend) const override {
     with_routines(simd_, out.tensor, [&]<class T>(const Routines<T>& simd) {
@@ -142,19 +147,9 @@ class CpuBackend final : public Backend {
     });
   }
 
-  void difference_and_sum(const at::Tensor& a, const at::Tensor& b,
-                          const at::Tensor& scale) const override {
-    if (a.numel() == 0) return;
-    with_routines(simd_, a, [&]<class T>(const Routines<T>& simd) {
-      const int64_t size = a.numel() / scale.numel();
-      T* first = a.mutable_data_ptr<T>();
-      T* second = b.mutable_data_ptr<T>();
-      const T* scales = scale.const_data_ptr<T>();
-      for_each_span(scale.numel(), size, 1, [&](int64_t member, Range span) {
-        const int64_t start = (member * size) + span.begin;
-        simd.difference_and_sum(first + start, second + start, span.size(), scales[member]);
-      });
-    });
+  void reorder(const at::Tensor& out, const at::Tensor& x, int64_t dim,
+               const at::Tensor& order) const override {
+    copy_in_order(out, x, dim, order);
   }
 
   void for_each_group(int64_t count, int64_t elements,

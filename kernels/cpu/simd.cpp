@@ -101,19 +101,13 @@ double sum_squares(const T* x, int64_t count) {
 }
 
 template <class T>
-void difference_and_sum_all(T* __restrict a, T* __restrict b, int64_t count, T scale) {
-  for (int64_t i = 0; i < count; ++i) difference_and_sum(a[i], b[i], scale);
-}
-
-template <class T>
 constexpr Routines<T> kRoutines{.exact = kMultiplier<Exact<T>>,
                                 .solve_tile = solve_tile<T>,
                                 .transpose = transpose_rows<T>,
                                 .mirror = mirror<T>,
                                 .refresh_basis = refresh_basis<T>,
                                 .add_squares = add_squares<T>,
-                                .sum_squares = sum_squares<T>,
-                                .difference_and_sum = difference_and_sum_all<T>};
+                                .sum_squares = sum_squares<T>};
 
 }  // namespace
 

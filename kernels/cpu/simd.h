@@ -103,7 +103,6 @@ struct Routines {
   // sums[i] += Σⱼ x[i, j]², for a contiguous (rows, cols).
   void (*add_squares)(const T* x, int64_t rows, int64_t cols, T* sums);
   double (*sum_squares)(const T* x, int64_t count);
-  void (*difference_and_sum)(T* a, T* b, int64_t count, T scale);
 };
 
 struct InstructionSet {

@@ -65,17 +65,6 @@ class CudaBackend final : public Backend {
     });
   }
 
-  void difference_and_sum(const at::Tensor& a, const at::Tensor& b,
-                          const at::Tensor& scale) const override {
-    if (a.numel() == 0) return;
-    const int64_t size = a.numel() / scale.numel();
-    with_type<float, double>(a, [&]<class T>(T) {
-      const DifferenceAndSumPass<T> pass{
-          rows_of<T>(a, size), rows_of<T>(b, size), {rows_of<const T>(scale, 1)}};
-      run_pass(a, pass, scale.numel(), size);
-    });
-  }
-
   void for_each_group(int64_t count, int64_t /*elements*/,
                       c10::function_ref<void(Range)> run) const override {
     run({0, count});

@@ -1,12 +1,8 @@
 // SOAP (Vyas et al. 2024, arXiv:2409.11321): Adam in the eigenbasis of Shampoo's factors. As in the
 // authors' code, both moments are kept in that basis, and the first gradient only starts it.
-#include <ATen/ops/gather.h>
-#include <ATen/ops/index_select.h>
-
 #include <cmath>
 
 #include "kernels/backend.h"
-#include "kernels/cpu/copies.h"
 #include "ops/eigenbasis.h"
 #include "ops/steps/gemm_refresh.h"
 #include "ops/steps/kl_factors.h"
@@ -42,15 +38,8 @@ at::Tensor rebased(const at::Tensor& x, int64_t dim, const at::Tensor& from, con
 
 at::Tensor reordered(const at::Tensor& x, int64_t dim, const at::Tensor& order) {
   at::Tensor out = empty_state(x);
-  if (x.is_cpu()) {
-    kernels::cpu::copy_in_order(out, x, dim, order);
-    return out;
-  }
-  if (x.size(0) == 1) return at::index_select_out(out, x, dim, order[0]);  // much the quicker
-  at::DimVector shape(x.dim(), 1);
-  shape[0] = x.size(0);
-  shape[dim] = x.size(dim);
-  return at::gather_out(out, x, dim, order.view(shape).expand_as(x));
+  kernels::backend_for(x).reorder(out, x, dim, order);
+  return out;
 }
 
 // Adam's first moment never exceeds the root of its second by much, until a refresh turns the one

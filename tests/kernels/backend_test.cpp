@@ -78,10 +78,6 @@ class StripsOnHost final : public Backend {
   [[nodiscard]] at::Tensor squared_row_norms(const Unfolding& x) const override {
     return vendor::squared_row_norms(x);
   }
-  void difference_and_sum(const at::Tensor& a, const at::Tensor& b,
-                          const at::Tensor& scale) const override {
-    cpu::make_backend(cpu::kBaseline)->difference_and_sum(a, b, scale);
-  }
   void for_each_group(int64_t count, int64_t /*elements*/,
                       c10::function_ref<void(Range)> run) const override {
     run({0, count});
@@ -298,7 +294,7 @@ TEST_P(Kernels, DifferenceAndSumScalesEachMatrix) {
   const at::Tensor scale = random({3, 1, 1}).abs().add(1);
   const at::Tensor difference = a.sub(b).div(scale);
   const at::Tensor sum = a.add(b).div(scale);
-  backend().difference_and_sum(a, b, scale);
+  difference_and_sum(a, b, scale);
   expect_close(a, difference);
   expect_close(b, sum);
 }

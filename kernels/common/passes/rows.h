@@ -106,7 +106,9 @@ struct DifferenceAndSumPass {
   [[nodiscard]] constexpr auto operands() const { return std::tuple(a, b); }
   [[nodiscard]] SHARDOPT_ELEMENTWISE auto line(int64_t row) const {
     return [divisor = scale.of(row)](int64_t /*col*/, T& first, T& second) {
-      difference_and_sum(first, second, divisor);
+      const T sum = first + second;
+      first = (first - second) / divisor;
+      second = sum / divisor;
     };
   }
 };
