@@ -122,8 +122,10 @@ struct RowWork {
       [&](auto... cursors) {
         SHARDOPT_UNROLLED
         for (int lane = 0; lane < kLanes; ++lane) {
-          outcome = combined(outcome,
-                             visit_entry<Pass>(line, first_col + i + lane, cursors.enter(lane)...));
+          // The last term is zero. It keeps ptxas from drawing all the lanes' random numbers at
+          // once, for which there are too few registers.
+          const int64_t col = first_col + i + lane + (outcome >> 31);
+          outcome = combined(outcome, visit_entry<Pass>(line, col, cursors.enter(lane)...));
           (cursors.leave(lane), ...);
           settle(outcome);
         }

@@ -1,4 +1,8 @@
 # The CPU back end, which is a part of the main library.
+set(inner_loops -O3)
+if(SHARDOPT_SANITIZE)
+  set(inner_loops -O1)  # unrolled and instrumented, they take minutes to compile
+endif()
 target_sources(shardopt PRIVATE
   kernels/cpu/backend.cpp
   kernels/cpu/copies.cpp
@@ -8,14 +12,14 @@ target_sources(shardopt PRIVATE
   kernels/cpu/product.cpp
   kernels/cpu/solve.cpp)
 set_source_files_properties(kernels/cpu/passes.cpp PROPERTIES
-  COMPILE_OPTIONS "-O3;-ffp-contract=off;-fno-math-errno;-fno-trapping-math")
+  COMPILE_OPTIONS "${inner_loops};-ffp-contract=off;-fno-math-errno;-fno-trapping-math")
 
 # One build of the innermost loops in `source`: kernels/cpu/simd.h declares `name`.
 function(add_simd_table name source bytes)
   add_library(simd_${name} OBJECT ${PROJECT_SOURCE_DIR}/kernels/cpu/${source})
   target_compile_definitions(simd_${name} PRIVATE
     SHARDOPT_SIMD_NAME=${name} SHARDOPT_SIMD_BYTES=${bytes})
-  target_compile_options(simd_${name} PRIVATE -O3 -ffp-contract=fast -fno-math-errno ${ARGN})
+  target_compile_options(simd_${name} PRIVATE ${inner_loops} -ffp-contract=fast -fno-math-errno ${ARGN})
 endfunction()
 
 function(add_instruction_set name bytes)

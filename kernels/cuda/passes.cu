@@ -5,10 +5,12 @@
 namespace shardopt::kernels::cuda {
 namespace {
 
+constexpr int kResidentBlocks = 4;  // on each multiprocessor, which leaves a thread 64 registers
+
 // One thread prepares each row. That takes fp64, which most GPUs are slow at, and more
 // registers than the loop can spare.
 template <class Pass>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks)
     jobs_kernel(const __grid_constant__ JobTable<Pass> table) {
   const auto block = static_cast<int>(blockIdx.x);
   const auto thread = static_cast<int>(threadIdx.x);

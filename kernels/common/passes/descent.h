@@ -5,15 +5,18 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <limits>
 
 #include "kernels/common/passes/moments.h"
 #include "kernels/common/tiles.h"
 
 namespace shardopt::kernels {
 
+constexpr uint64_t kSplitMixStride = 0x9e3779b97f4a7c15U;
+
 // The `index`-th number of SplitMix64 (Steele, Lea and Flood 2014): any one costs the same.
 SHARDOPT_ELEMENTWISE uint64_t random_bits(uint64_t seed, uint64_t index) {
-  uint64_t bits = seed + ((index + 1) * 0x9e3779b97f4a7c15U);
+  uint64_t bits = seed + ((index + 1) * kSplitMixStride);
   bits = (bits ^ (bits >> 30U)) * 0xbf58476d1ce4e5b9U;
   bits = (bits ^ (bits >> 27U)) * 0x94d049bb133111ebU;
   return bits ^ (bits >> 31U);
@@ -87,9 +90,11 @@ struct Descent {
   [[nodiscard]] SHARDOPT_ELEMENTWISE auto line(int64_t row) const {
     const double lr = scalars.device_lr == nullptr ? scalars.lr : *scalars.device_lr;
     const T keep = 1 - (lr * scalars.decay);
-    return [keep, keep_opposed = scalars.cautious ? T{1} : keep, rate = T(lr),
-            stream = random_bits(seed, scalars.step()),
-            place = first_place + (row * place_stride)](int64_t col, W& entry, T update) {
+    // The step's stream, moved on to this row's first place.
+    const uint64_t place = first_place + (row * place_stride);
+    const uint64_t stream = random_bits(seed, scalars.step()) + (place * kSplitMixStride);
+    return [keep, keep_opposed = scalars.cautious ? T{1} : keep, rate = T(lr), stream](
+               int64_t col, W& entry, T update) {
       const T before = entry;
       const T kept = (std::copysign(before, update) == before ? keep : keep_opposed) * before;
       T after = std::isnan(update) ? before : kept - (rate * update);
@@ -99,7 +104,7 @@ struct Descent {
         outcome = std::abs(after) > limit ? raised(kSaturated) : 0;
         after = std::abs(after) > limit ? std::copysign(limit, after) : after;
       }
-      store_weight(entry, after, random_bits(stream, place + col));
+      store_weight(entry, after, random_bits(stream, col));
       return outcome;
     };
   }
@@ -143,14 +148,18 @@ struct AdamWPass {
   [[nodiscard]] SHARDOPT_ELEMENTWISE auto line(int64_t row) const {
     return [descend = descent.line(row), adam = AdamEntry<T>(options, descent.scalars.step())](
                int64_t col, W& weight, const G& g, T& m, T& v) {
+      constexpr T kLargest = std::numeric_limits<T>::max();
       const T square = T(g) * T(g);
       const T direction = adam(g, m, v);
-      const T update = direction * ((direction * 0) + 1);  // NaN for an infinity too
-      const T lost = std::isnan(update) ? square * 0 : T{1};
-      m = lost == 0 ? 0 : m;
-      v = lost == 0 ? square : v;
-      return descend(col, weight, update) + static_cast<int>(std::isnan(update)) +
-             (lost == 0 ? raised(kRestarted) : 0);
+      const bool skips = !(std::abs(direction) <= kLargest);
+      const bool restarts = skips && square <= kLargest;
+      m = restarts ? 0 : m;
+      v = restarts ? square : v;
+      int outcome = (skips ? 1 : 0) + (restarts ? raised(kRestarted) : 0);
+      settle(m);
+      settle(v);
+      settle(outcome);
+      return outcome + descend(col, weight, skips ? T{NAN} : direction);
     };
   }
 };
