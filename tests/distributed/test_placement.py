@@ -78,6 +78,19 @@ def test_experts_that_lie_whole_on_their_ranks_send_only_headers():
     assert ranks.run(4, sent_for_whole_experts) == [2 * 3 * 16] * 4
 
 
+def test_with_few_replicas_only_the_all_gather_leaves_a_node():
+    """Four replicas of four shards, with one matrix on each rank."""
+    weights = [from_tensor(torch.empty(64, 64)) for _ in NODES]
+    pieces = holders.from_pieces([Box((rank % 4 * 16, 0), (16, 64))] for rank in range(16))
+    units = [plan.Unit(weight, Box.whole((64, 64)), 1, 1) for weight in weights]
+    spreads = Spreads({"": pieces}, 16)
+    plan.place_owners(units, spreads, NODES)
+    network = routes.Network.of([units], spreads, formats.planned_formats(units), 1, 1)
+    shard, headers = 16 * 16 * 64 * 4, 12 * 2 * 16
+    for own in traffic.count([units], network, NODES, 1):
+        assert own.sent_between_nodes == own.received_between_nodes == shard * 3 // 4 + headers
+
+
 def counted_and_real(placements, dtype, bucket):
     shapes = [(24, 10), (7, 9), (1, 13), (7, 9), (5,), (30, 11), (9, 9), (16, 3), (24, 10)]
     params = [

@@ -25,11 +25,12 @@ SHAPES = [(24, 10), (7, 9), (1, 13), (3, 6, 5), (7, 9), (5,), (30, 11)]
 
 
 @contextlib.contextmanager
-def limits(bucket, flags=routes.FLAG_BYTES):
+def limits(bucket, flags=routes.FLAG_BYTES, stretched=routes.STRETCHED_REPLICAS):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plan, "BUCKET_BYTES", bucket)
         patch.setattr(plan, "BATCHED_BUCKET_BYTES", bucket)
         patch.setattr(routes, "FLAG_BYTES", flags)
+        patch.setattr(routes, "STRETCHED_REPLICAS", stretched)
         yield
 
 
@@ -61,7 +62,7 @@ def compare(grid, placements):
     ]
     for cls, dtype, options in cases:
         wanted = run(cls, None, None, dtype, **options)
-        for sizes in [(2**20,), (64, 0), (700,)]:
+        for sizes in [(2**20,), (64, 0, 0), (700,)]:
             with limits(*sizes):
                 got = run(cls, mesh, placements, dtype, **options)
             for index, (own, whole) in enumerate(zip(got, wanted, strict=True)):

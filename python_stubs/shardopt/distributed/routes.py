@@ -8,7 +8,7 @@ the team, and the team all-gathers it, in rounds that fit the buffers.
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -31,6 +31,13 @@ SIGNAL_BYTES = 8
 # The most that the flags in all of a parcel's headers may take.
 FLAG_BYTES = 2**16
 BUCKETS_IN_FLIGHT = 3
+# In a team up to this size each member relays one stretch of the stream, which is mostly from the
+# owners near it. That cuts the results into more parts, and saves less the larger the team is.
+STRETCHED_REPLICAS = 8
+
+Index = TypeVar("Index", int, Tensor)
+# A part of a box: the round or stretch that has it, its offset there, and its entries in the box.
+Cut = tuple[int, int, range]
 
 
 def aligned(size: int, to: int = ALIGNMENT) -> int:
@@ -77,7 +84,7 @@ class Side:
 
 
 class Stream(NamedTuple):
-    """A row of cells, which the team's members take in turn. A round gathers one from each."""
+    """A row of cells, each of which one member relays. A round gathers one from each member."""
 
     team: Team
     cell: int  # bytes
@@ -98,6 +105,32 @@ class Stream(NamedTuple):
     def buffer_bytes(self) -> int:
         return min(self.rounds, 2) * self.round_bytes
 
+    @property
+    def is_stretched(self) -> bool:
+        """Otherwise the members take the cells in turn."""
+        return self.rounds > 1 and len(self.team.members) <= STRETCHED_REPLICAS
+
+    def place_of(self, cell: Index) -> Index:
+        """Of the member that relays it."""
+        return cell // self.rounds if self.is_stretched else cell % len(self.team.members)
+
+    def relayed(self, transfer: Transfer, start: int, place: int) -> Iterator[Cut]:
+        """What the member at `place` adds to each round, of a box at the byte `start`."""
+        size = len(self.team.members)
+        turns = (0, 1) if self.is_stretched else (place, size)
+        for cell, offset, span in _cut(transfer, start, self.cell, *turns):
+            if self.place_of(cell) == place:
+                index = cell % self.rounds if self.is_stretched else cell // size
+                yield index, place * self.cell + offset, span
+
+    def gathered(self, transfer: Transfer, start: int) -> Iterator[Cut]:
+        """What each round brings of a box at the byte `start`."""
+        if not self.is_stretched:
+            yield from _cut(transfer, start, self.round_bytes)
+            return
+        for cell, offset, span in _cut(transfer, start, self.cell):
+            yield cell % self.rounds, self.place_of(cell) * self.cell + offset, span
+
 
 class Round(NamedTuple):
     """One all-gather. Offsets are in bytes, from the start of what it gathers."""
@@ -108,12 +141,8 @@ class Round(NamedTuple):
 
 def _cut(
     transfer: Transfer, start: int, width: int, first: int = 0, every: int = 1
-) -> Iterator[tuple[int, int, range]]:
-    """A box that begins at the byte `start` of a stream, cut at the multiples of `width`.
-
-    For each stretch `first`, `first + every`, … that it reaches: its number, the offset in it, and
-    the entries of the box.
-    """
+) -> Iterator[Cut]:
+    """A box at the byte `start` of a stream, in the stretches `first`, `first + every`, …"""
     itemsize = transfer.dtype.itemsize
     stop, least = start + transfer.box.numel * itemsize, start // width
     for index in range(least + (first - least) % every, -(-stop // width), every):
@@ -253,13 +282,12 @@ class Routes:
         self, awaited: Sequence[Transfer], stream: Stream, from_owner: list[Transfer]
     ) -> list[Round]:
         """Also appends this rank's cells to `from_owner`."""
-        place, size = stream.team.places[self.me], len(stream.team.members)
         rounds, start = [Round([], []) for _ in range(stream.rounds)], 0
         for transfer in awaited:
-            for cell, offset, span in _cut(transfer, start, stream.cell, place, size):
-                rounds[cell // size].relayed.append((len(from_owner), place * stream.cell + offset))
+            for index, offset, span in stream.relayed(transfer, start, stream.team.places[self.me]):
+                rounds[index].relayed.append((len(from_owner), offset))
                 from_owner.append(transfer._replace(span=span))
-            cuts = _cut(transfer, start, stream.round_bytes) if transfer.peer != self.me else ()
+            cuts = stream.gathered(transfer, start) if transfer.peer != self.me else ()
             for index, offset, span in cuts:
                 for box in _boxes_of(transfer.box, span):
                     rounds[index].results.append((transfer._replace(box=box), offset))
@@ -281,5 +309,5 @@ def _deal(results: Sequence[Transfer], stream: Stream, start: int) -> Iterator[T
     members = stream.team.members
     for transfer in results:
         for cell, _, span in _cut(transfer, start, stream.cell):
-            yield transfer._replace(peer=members[cell % len(members)], span=span)
+            yield transfer._replace(peer=members[stream.place_of(cell)], span=span)
         start += aligned(transfer.box.numel * transfer.dtype.itemsize)

@@ -81,7 +81,7 @@ class _Ledger:
         cells = torch.arange(0, int(ends[-1]), stream.cell, device="cpu")
         edges = torch.cat([cells, ends]).unique()
         senders = owners[torch.searchsorted(ends, edges[:-1], right=True)]
-        relays = members[edges[:-1] // stream.cell % len(members)]
+        relays = members[stream.place_of(edges[:-1] // stream.cell)]
         self.add(True, _tensor([bucket]), senders, relays, edges.diff())
         held = self.gathered[bucket]
         held[members] = held[members].clamp(min=stream.buffer_bytes)
