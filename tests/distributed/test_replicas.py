@@ -194,20 +194,28 @@ def test_flags_too_many_for_the_headers_are_reduced_apart(batched, reductions):
     assert ranks.run(2, with_flags_apart, batched) == [(reductions, [2, 2, 1])] * 2
 
 
-def traffic(shapes, shards, bucket):
+def traffic(cases):
+    """For each case, with 2, 3 and 32 replicas."""
     dist.destroy_process_group()
-    with limits(bucket), warnings.catch_warnings():
-        return [
-            as_fake_rank(shards * replicas, 0, count, shapes, replicas, torch.float32, {})
-            for replicas in (2, 3, 32)
-        ]
+    results = []
+    for matrices, shards, bucket in cases:
+        shapes = [(256, 256)] * matrices
+        with limits(bucket), warnings.catch_warnings():
+            results.append(
+                [
+                    as_fake_rank(shards * n, 0, count, shapes, n, torch.float32, {})
+                    for n in (2, 3, 32)
+                ]
+            )
+    return results
 
 
 @pytest.mark.full
 def test_buffers_and_traffic_do_not_grow_with_the_replicas():
-    for matrices, shards, bucket in [(2, 1, 2**25), (36, 1, 2**25), (40, 1, 2**19), (70, 4, 2**17)]:
-        with contextlib.closing(Pools()) as pools:
-            ((few, *others),) = pools.run(1, traffic, [(256, 256)] * matrices, shards, bucket)
+    cases = [(2, 1, 2**25), (36, 1, 2**25), (40, 1, 2**19), (70, 4, 2**17)]
+    with contextlib.closing(Pools()) as pools:
+        (results,) = pools.run(1, traffic, cases)
+    for (matrices, shards, _), (few, *others) in zip(cases, results, strict=True):
         for many in others:
             assert many.buffers <= 1.25 * few.buffers
-            assert many.sent <= 2 * (matrices / 4 / shards + many.owned)
+            assert many.sent <= 2 * (matrices / 4 / shards + many.owned)  # in MiB
