@@ -32,11 +32,14 @@ class _Watched:
         self.reader, self.react = reader, react
 
     def __set_name__(self, owner: type, name: str) -> None:
+        self.owner: Any = owner
         self.name = name
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        if instance is None or self.name not in instance.__dict__:
+        if instance is None:
             raise AttributeError(self.name)
+        if self.name not in instance.__dict__:  # a distributed class may have it as a property
+            return getattr(super(self.owner, instance), self.name)
         if private.PACKAGE in sys.modules and (found := compat.variables_of_caller(self.reader)):
             self.react(instance, found.get("self"))
         return instance.__dict__[self.name]

@@ -99,7 +99,7 @@ for _name in (
 
 @functools.cache
 def _lone_group() -> _LoneGroup:
-    return _LoneGroup(0, 1)  # type: ignore[call-arg,arg-type]
+    return _LoneGroup(0, 1)
 
 
 class _World:

@@ -23,7 +23,7 @@ from shardopt.optim.engines.foreign import saving
 from shardopt.optim.engines.foreign.batches import Batcher
 from shardopt.optim.engines.foreign.call import Call, Record, Tools, calling, install
 from shardopt.optim.engines.foreign.factory import Factory, Recipe
-from shardopt.optim.engines.foreign.forms import ROLES, keys_read_by, roles_in
+from shardopt.optim.engines.foreign.forms import ROLES, roles_in
 from shardopt.optim.engines.foreign.inspector import Inspector
 from shardopt.optim.engines.foreign.instance import Instance, Method
 from shardopt.optim.engines.foreign.member import PLACEHOLDERS, Member
@@ -65,7 +65,7 @@ class ForeignEngine:
 
     def __init__(self, factory: Factory, inspector: Inspector) -> None:
         self.factory, self.inspector = factory, inspector
-        self.structural: Sequence[str] = [n for n in ROLES if n not in keys_read_by(factory.cls)]
+        self.structural: Sequence[str] = [n for n in ROLES if n not in factory.keys]
         self.roster = Roster(channels=2)
         self._records: dict[Weight, Record] = {}
         self._group_of: dict[Weight, int] = {}

@@ -3,7 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,14 @@ from shardopt.distributed.boxes import Shape
 from shardopt.distributed.weights import Weight
 from shardopt.optim.engines.foreign.adapter import Adapter
 from shardopt.optim.engines.foreign.alone import alone
-from shardopt.optim.engines.foreign.forms import ROLES, Form, check_roles, form_for, roles_in
+from shardopt.optim.engines.foreign.forms import (
+    ROLES,
+    Form,
+    check_roles,
+    form_for,
+    keys_read_by,
+    roles_in,
+)
 from shardopt.optim.engines.foreign.instance import Instance
 from shardopt.optim.engines.foreign.member import Member, parameter
 from shardopt.optim.engines.foreign.streams import EVERY, Streams
@@ -73,6 +80,7 @@ class Factory:
         self.recipes: dict[str, Recipe] = {}
         self.attributes: Group = {}  # those of a new instance
         self.defaults: Group = {}
+        self.keys = keys_read_by(cast(type, cls))
         self.is_training = False  # the user has called `train`, as a schedule-free class wants
 
     @property

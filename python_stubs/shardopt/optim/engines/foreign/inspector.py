@@ -17,7 +17,6 @@ from shardopt._torch_private import tree_leaves
 from shardopt.distributed.boxes import Shape
 from shardopt.optim.engines.foreign.alone import CommunicationError, has_other_ranks
 from shardopt.optim.engines.foreign.factory import Factory, Recipe
-from shardopt.optim.engines.foreign.forms import keys_read_by
 from shardopt.optim.engines.foreign.instance import changes
 from shardopt.optim.engines.foreign.probe import Findings, Probe, Sample
 from shardopt.optim.engines.foreign.streams import EVERY
@@ -53,7 +52,8 @@ def _roughly(value: Any) -> Any:
 def _telling(shapes: Sequence[Shape]) -> list[int]:
     """The first two, one with each number of dimensions, and two matrices of one shape."""
     by_length = {len(shape): index for index, shape in reversed(list(enumerate(shapes)))}
-    chosen, first_with = {0, min(1, len(shapes) - 1), *sorted(by_length.values())[:MAX_SHAPES]}, {}
+    chosen = {0, min(1, len(shapes) - 1), *sorted(by_length.values())[:MAX_SHAPES]}
+    first_with: dict[Shape, int] = {}
     for index, shape in enumerate(shapes):
         if first_with.setdefault(shape, index) != index and len(shape) > 1:
             return sorted(chosen | {first_with[shape], index})
@@ -71,7 +71,7 @@ class Inspector:
         self._said: set[str] = set()
 
     def _kind(self, options: Group) -> str:
-        read = keys_read_by(self.factory.cls) | self.factory.defaults.keys()
+        read = self.factory.keys | self.factory.defaults.keys()
         kinds = {k: _roughly(v) for k, v in options.items() if k in read and k != "lr"}
         return repr(kinds | {"weight_decay": kinds.get("weight_decay") not in (0, None)})
 
@@ -180,7 +180,7 @@ class Inspector:
         return f"{call} gives its own result, with all of its state on every rank."
 
     def _note(self, new: Findings) -> None:
-        self.findings = Findings(*(a | b for a, b in zip(self.findings, new, strict=True)))  # type: ignore[arg-type,operator]
+        self.findings = Findings(*(a | b for a, b in zip(self.findings, new, strict=True)))  # type: ignore[operator]
         if new.couples and not self.exact:
             self._warn(
                 f"{self._name} couples its parameters: the step of one depends on the others, as "

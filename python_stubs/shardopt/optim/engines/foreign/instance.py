@@ -122,8 +122,9 @@ class Instance:
     def hand_over(self, own: Sequence[Entry], lent: Sequence[Any] | None = None) -> None:
         """Moves its state into its members' entries."""
         lent = lent or [()] * len(own)
-        for member, *rest in zip(self.members, self._keys_by_member(), own, lent, strict=True):
-            member.hand_over(self.optimizer.state, *rest)
+        shares = zip(self.members, self._keys_by_member(), own, lent, strict=True)
+        for member, keys, entry, names in shares:
+            member.hand_over(self.optimizer.state, keys, entry, names)
 
     @contextlib.contextmanager
     def holding(self, state: entries.State, weights: Sequence[Weight | None]) -> Iterator[None]:

@@ -72,7 +72,7 @@ def _class_named(name: str, optimizer: Optimizer) -> Any:
     return found if is_itself and not hasattr(found, "__del__") else None
 
 
-def _is_record(cls: type) -> bool:
+def _is_record(cls: Any) -> bool:
     """Its attributes are all there is to it."""
     return cls is SimpleNamespace or cls.__new__ is object.__new__
 

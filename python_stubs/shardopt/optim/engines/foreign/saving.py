@@ -66,7 +66,7 @@ def contents_of(instance: Instance, arguments: Sequence[Any]) -> Contents:
         for key in optimizer.state
     ]
     seen = list(instance.seen_options.values())
-    contents = {
+    contents: Contents = {
         "state": list(zip(keys, map(packer.pack, optimizer.state.values()), strict=True)),
         "addresses": instance.addresses[0] if is_one else None,
         "groups": [data_in(group_options(group)) for group in optimizer.param_groups],
