@@ -116,7 +116,7 @@ def _rekeyed(key: Any, params: Sequence[Tensor], old: Address | None) -> Any:
         return {"parameter": param, "id": id(param), "address": param.data_ptr() + offset}[kind]
     if isinstance(key, tuple):
         return tuple(_rekeyed(part, params, old) for part in key)
-    if old is None:
+    if old is None or isinstance(key, Tensor):
         return key
     old_id, start, size = old
     if isinstance(key, int) and start <= key < start + size:
