@@ -101,8 +101,9 @@ class Outlines:
     of this object, or for a tensor that is listed twice.
     """
 
-    def __init__(self, tensors: Sequence[Tensor] = ()) -> None:
-        # It aborts the process on a tensor that has no strides.
+    def __init__(self, tensors: Sequence[Tensor] = (), are_shards: bool = False) -> None:
+        # It aborts the process on a tensor that has no strides, which a DTensor's shard always has.
+        self._may_nest = not (are_shards or all(isinstance(own, DTensor) for own in tensors))
         is_dense = all(own.layout == torch.strided and not own.is_nested for own in tensors)
         known = tensors if is_dense else ()
         self._count = len(known)
@@ -112,9 +113,9 @@ class Outlines:
         return Outlines, ()
 
     def match(self, tensors: Sequence[Tensor]) -> bool:
-        if len(tensors) != self._count or any(map(operator.attrgetter("is_nested"), tensors)):
+        if self._may_nest and any(map(operator.attrgetter("is_nested"), tensors)):
             return False
-        return self._guards.check(*tensors)
+        return len(tensors) == self._count and self._guards.check(*tensors)
 
 
 def explicit_shard_order(tensor: DTensor) -> tuple[tuple[int, tuple[int, ...]], ...]:

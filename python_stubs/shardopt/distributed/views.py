@@ -81,6 +81,7 @@ class _Shapes:
 
     def __init__(self, weights: Sequence[Weight]) -> None:
         self._shapes = [weight.local_shape for weight in weights]
+        self._are_shards = all(weight.is_one_shard for weight in weights)
         self._outlines = Outlines()
         self._present: list[bool] | None = None
 
@@ -97,7 +98,7 @@ class _Shapes:
         if not all(map(eq, map(attrgetter("shape"), tensors), shapes)):
             return False
         if is_steady:
-            self._outlines = Outlines(tensors)
+            self._outlines = Outlines(tensors, self._are_shards)
         return True
 
 
