@@ -16,6 +16,7 @@ from benchmarks.scale.bench import Bench, Build, Row
 # Each of Llama 70B's 80 layers has seven matrices and two norms.
 LLAMA = ([(1024, 2)] * 7 + [(1024,)] * 2) * 80
 EXPERTS = [(256, 2)] * 45_000
+SHORT = [(8, 2)] * 4_500  # of which the last rank holds no row
 SMALL = [(8, 8)] * 256
 
 
@@ -47,21 +48,24 @@ def times(shapes: Sequence[models.Shape], steps: int, adamw: bool) -> tuple[floa
     optimizer = shardopt.optim.Muon(params, ns_steps=1)
     built, step = time.process_time() - start, _step_time(optimizer, steps)
     del optimizer
-    return built, step, _step_time(torch.optim.AdamW(params, foreach=True), steps) if adamw else 0
+    return built, step, _step_time(torch.optim.AdamW(params), -(-steps // 4)) if adamw else 0
 
 
 def _measure(
     ranks: int, shapes: Sequence[models.Shape], steps: int, ours: Build, build: Build
 ) -> tuple[float, float, float]:
-    run = partial(build.on_fake_ranks, ranks) if ranks > 1 else build.run
-    return run(times, shapes, steps, build is ours)
+    arguments = times, shapes, steps, build is ours
+    if ranks == 1:
+        return build.run(*arguments)
+    return build.on_fake_ranks(ranks, *arguments, rank=ranks - 1 if shapes is SHORT else 0)
 
 
 def rows(bench: Bench) -> Iterator[Row]:
     cases = [
         ("256 small matrices in one process", 1, SMALL, 100, ""),
         ("720 parameters on 1,024 fake ranks", 1024, LLAMA, 30, "ratio 0.25"),
-        ("45,000 experts on 256 fake ranks", 256, EXPERTS, 3, "ratio 0.1"),
+        ("4,500 matrices, none held by this one of 256 fake ranks", 256, SHORT, 5, ""),
+        ("45,000 experts on 256 fake ranks", 256, EXPERTS, 4, "ratio 0.1"),
     ]
     for name, ranks, shapes, steps, target in cases:
         ours, baseline = bench.both(partial(_measure, ranks, shapes, steps, bench.ours))
