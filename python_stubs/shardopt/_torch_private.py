@@ -76,6 +76,10 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
+def versions_of(tensors: Iterable[Tensor]) -> list[int]:
+    return list(map(operator.attrgetter("_version"), tensors))
+
+
 def is_collective(op: OpOverload) -> bool:
     helpers = op.overloadpacket.__name__.startswith(("wait", "_wrap"))
     return op.namespace in ("_c10d_functional", "c10d") and not helpers

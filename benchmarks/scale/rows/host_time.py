@@ -64,7 +64,7 @@ def rows(bench: Bench) -> Iterator[Row]:
     cases = [
         ("256 small matrices in one process", 1, SMALL, 100, ""),
         ("720 parameters on 1,024 fake ranks", 1024, LLAMA, 30, "ratio 0.25"),
-        ("4,500 matrices, none held by this one of 256 fake ranks", 256, SHORT, 5, ""),
+        ("4,500 matrices, none held by this one of 128 fake ranks", 128, SHORT, 5, ""),
         ("45,000 experts on 256 fake ranks", 256, EXPERTS, 4, "ratio 0.1"),
     ]
     for name, ranks, shapes, steps, target in cases:

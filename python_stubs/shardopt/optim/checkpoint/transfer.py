@@ -4,6 +4,8 @@ import copy
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Set
+from itertools import repeat
+from operator import is_not
 from typing import Any
 
 import torch
@@ -167,7 +169,8 @@ def _is_empty(value: Any) -> bool:
 
 def has_headers(state: entries.State) -> bool:
     """Much quicker than `saved_in`, but blind to the weights of flat parameters."""
-    return any(isinstance(own, dict) and own.get("header") is not None for own in state.values())
+    dicts = filter(dict.__instancecheck__, state.values())
+    return any(map(is_not, map(dict.get, dicts, repeat("header")), repeat(None)))
 
 
 def saved_in(state: entries.State, weights: Mapping[Weight, Any]) -> dict[Weight, Saved]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardopt._torch_private import version_of
+from shardopt._torch_private import versions_of
 from shardopt.distributed import devices
 from shardopt.distributed.boxes import Shape
 from shardopt.distributed.plan import Unit
@@ -99,7 +99,7 @@ class Call:
 
     def follow_counts(self, tensors: Sequence[Tensor]) -> None:
         """Reads them if they are new, or if the user has changed them in place."""
-        versions = list(map(version_of, map(tensors.__getitem__, self._count_indices)))
+        versions = versions_of(map(tensors.__getitem__, self._count_indices))
         if not self._steps or versions != self._versions:
             self._steps, *troubles = self.counts(tensors).T.tolist()
             self.monitor.start_from(*troubles)
