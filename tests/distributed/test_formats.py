@@ -8,10 +8,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate, Shard
 
 import shardopt
 from benchmarks.scale import counting
+from shardopt._torch_private import local_of
+from tests.distributed.test_replicas import limits
+from tests.emulation import device as emulation
 from tests.support import ranks
 from tests.support.batching import as_on_a_gpu
 from tests.support.placing import gather, mesh_of
@@ -156,3 +160,29 @@ def round_on_one_rank():
 
 def test_ranks_that_round_differently_are_told_so_and_may_go_on():
     assert max(ranks.run(2, round_on_one_rank)) < 1
+
+
+def on_the_emulated_gpu():
+    device = emulation.load()
+    mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)
+    torch.manual_seed(0)
+    wholes = [torch.randn(shape) for shape in SHAPES]
+    pairs = (wholes, [place(own.to(device), mesh, lambda _: [Replicate()]) for own in wholes])
+    results = []
+    for tensors in pairs:
+        params = [nn.Parameter(own.clone()) for own in tensors]
+        for param in params:
+            param.grad = param.detach().clone()
+        with limits(4096, flags=0):
+            optimizer = shardopt.optim.Muon(params, 0.1, precision="fp32", communication_dtype=BF16)
+            optimizer.step()
+        with emulation.logged() as log:
+            optimizer.step()
+        results.append([local_of(param.detach()).cpu() for param in params])
+    return results, list(log.stalls)
+
+
+def test_a_gpu_rounds_and_gathers_without_waiting():
+    for (wanted, got), stalls in ranks.run(3, on_the_emulated_gpu):
+        torch.testing.assert_close(got, wanted, rtol=0, atol=1e-3)  # an update may round either way
+        assert stalls == []
