@@ -13,6 +13,11 @@ target_sources(shardopt PRIVATE
   kernels/cpu/solve.cpp)
 set_source_files_properties(kernels/cpu/passes.cpp PROPERTIES
   COMPILE_OPTIONS "${inner_loops};-ffp-contract=off;-fno-math-errno;-fno-trapping-math")
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  # These turn a pass's choices into branches, and the loops over fp16 are then not vectorised.
+  set_property(SOURCE kernels/cpu/passes.cpp APPEND PROPERTY COMPILE_OPTIONS
+    -fno-thread-jumps -fno-tree-pre -fno-tree-sink -fno-split-paths)
+endif()
 
 # One build of the innermost loops in `source`: kernels/cpu/simd.h declares `name`.
 function(add_simd_table name source bytes)

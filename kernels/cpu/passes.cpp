@@ -33,11 +33,57 @@ SHARDOPT_CLONED int sweep(const Pass& pass, const Tile tile, const Operands... o
 }
 
 template <class Pass>
+int sweep_tile(const Pass& pass, const Tile tile) {
+  return std::apply([&](const auto&... operands) { return sweep(pass, tile, operands...); },
+                    pass.operands());
+}
+
+// AdamW's pass in two halves. Choosing between values is dear on a CPU, so the restart of moments,
+// which is rare, is left to a second sweep of the tiles in which something was skipped.
+template <class W, class G>
+struct AdamWUpdates : AdamWPass<W, G> {
+  using T = Wide<W>;
+
+  [[nodiscard]] SHARDOPT_ELEMENTWISE auto line(int64_t row) const {
+    return [descend = this->descent.line(row),
+            adam = AdamEntry<T>(this->options, this->descent.scalars.step())](
+               int64_t col, W& weight, const G& g, T& m, T& v) {
+      const T direction = adam(g, m, v);
+      const T update = direction + (direction * 0);  // NaN for an infinity too
+      return descend(col, weight, update) + static_cast<int>(std::isnan(update));
+    };
+  }
+};
+
+template <class W, class G>
+bool restart_moments(const AdamWPass<W, G>& pass, const Tile tile) {
+  using T = Wide<W>;
+  const AdamEntry<T> adam(pass.options, pass.descent.scalars.step());
+  bool any = false;
+  for (int64_t row = tile.rows.begin; row < tile.rows.end; ++row) {
+    for (int64_t col = tile.cols.begin; col < tile.cols.end; ++col) {
+      const T g = pass.grad[row][col];
+      T& m = pass.exp_avg[row][col];
+      T& v = pass.exp_avg_sq[row][col];
+      const T direction = adam.scale * m / ((adam.root_scale * std::sqrt(v)) + adam.eps);
+      if (!std::isfinite(g * g) || std::isfinite(direction)) continue;
+      m = 0;
+      v = g * g;
+      any = true;
+    }
+  }
+  return any;
+}
+
+template <class W, class G>
+int sweep_tile(const AdamWPass<W, G>& pass, const Tile tile) {
+  const int outcome = sweep_tile(AdamWUpdates<W, G>{pass}, tile);
+  return outcome | (skips_in(outcome) > 0 && restart_moments(pass, tile) ? raised(kRestarted) : 0);
+}
+
+template <class Pass>
 void run_tile(const Job<Pass>& job, int64_t index) {
-  const Tile tile = job.tile(index, kTileLimits);
-  [[maybe_unused]] const int outcome =
-      std::apply([&](const auto&... operands) { return sweep(job.pass, tile, operands...); },
-                 job.pass.operands());
+  [[maybe_unused]] const int outcome = sweep_tile(job.pass, job.tile(index, kTileLimits));
   if constexpr (CountsSkips<Pass>) {
     if (skips_in(outcome) > 0) std::atomic_ref(*job.pass.skipped) += skips_in(outcome);
   }
