@@ -15,6 +15,10 @@ FORMAT = 1
 HEADER_BYTES = 512
 # Stands for an option that is code, which a checkpoint does not hold. A load leaves it as it is.
 NOT_SAVED = "<function>"
+ONCE_IGNORED = (
+    "the release that saved it ignored split, batch_dims and algorithm under distribute, so to go "
+    "on with that run, leave out those keys"
+)
 OPENING = b'{"format": '  # of every header
 
 Header: TypeAlias = dict[str, Any]
@@ -74,9 +78,11 @@ def check_identity(
     unset = {field: None for field in structural if header.get(field) and field not in identity}
     for field, own in (json.loads(json.dumps(identity)) | unset).items():
         if header.get(field) != own:
-            raise refusal(
-                f"{weight.label} was saved with {field} {header.get(field)}, but has {own}"
-            )
+            cause = f"{weight.label} was saved with {field} {header.get(field)}, but has {own}"
+            is_first_releases = "room" in header and "sum" not in header
+            if is_first_releases and (field == "parts" or own == "torch.AdamW"):
+                cause += f"; {ONCE_IGNORED}"
+            raise refusal(cause)
 
 
 def check_tensors(weight: Weight, entry: Entry, expected: Mapping[str, ShardedState]) -> None:
