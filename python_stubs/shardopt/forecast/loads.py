@@ -1,9 +1,8 @@
 """Each rank's load under the real planner. Weights are taken to be cut in rows, as FSDP2 does."""
 
 import math
-import re
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -12,19 +11,24 @@ import torch
 from torch.distributed.tensor import Replicate, Shard
 
 from shardopt.distributed import holders, plan, traffic
-from shardopt.distributed.formats import planned_formats
+from shardopt.distributed.formats import Format, format_of
 from shardopt.distributed.holders import Holders
 from shardopt.distributed.plan import Unit
 from shardopt.distributed.routes import Network, flag_count
-from shardopt.distributed.spread import Spreads
+from shardopt.distributed.spread import DIRECT_REPLICAS, Spreads
 from shardopt.distributed.weights import Weight
+from shardopt.forecast import timing
+from shardopt.forecast.machines import Machine
+from shardopt.forecast.prices import Price, price
 from shardopt.forecast.reading import Setup
-from shardopt.optim.algorithm import Cost
+from shardopt.forecast.timing import Timeline, Times
+from shardopt.forecast.training import listed_experts
 from shardopt.optim.parameters.cutting import PASSES_PER_ENTRY, cut
 from shardopt.optim.schedule import phase_of
 from shardopt.sharding_rules.layout import from_placements
 
-LISTED_EXPERT = re.compile(r"(.*experts)\.(?:expert_)?(\d+)\.")
+# AdamW reads a gradient, and reads and writes the weight and two moments.
+ADAMW_PASSES = 7
 
 
 class Mesh(NamedTuple):
@@ -36,13 +40,6 @@ class Mesh(NamedTuple):
     @property
     def ranks(self) -> int:
         return self.shards * self.replicas
-
-
-class Machine(NamedTuple):
-    device: torch.device
-    flops_per_second: float
-    bytes_per_second: float
-    node_size: int = 8  # in ranks
 
 
 @dataclass
@@ -57,11 +54,8 @@ class Load:
     received_bytes: float = 0
     sent_between_nodes: float = 0
     received_between_nodes: float = 0
-
-
-class Times(NamedTuple):
-    mean: float
-    slowest: float
+    scratch_bytes: float = 0  # at its most, which is in a refresh
+    peak_bytes: float = 0  # state, buffers and scratch
 
 
 class Forecast(NamedTuple):
@@ -71,6 +65,10 @@ class Forecast(NamedTuple):
     together: Times  # seconds, with all refreshes in one step
     staggered: Times
     planning_seconds: float
+    step: Times  # one of those two, as the options say
+    causes: dict[str, float]  # the seconds of its mean, longest first
+    idleness: float  # the share of the busiest rank's working time for which the mean rank waits
+    model_bytes: float  # a rank's weights and gradients
 
 
 def _home(name: str, expert: int, experts: int, mesh: Mesh) -> int:
@@ -81,13 +79,6 @@ def _home(name: str, expert: int, experts: int, mesh: Mesh) -> int:
     return expert * mesh.expert_groups // experts
 
 
-def _listed_homes(weights: Sequence[Weight], mesh: Mesh) -> dict[Weight, int]:
-    """For experts that are modules of their own. Only their group's ranks know of them."""
-    found = {w: (m[1], int(m[2])) for w in weights if (m := LISTED_EXPERT.match(w.name))}
-    counts = {name: 1 + index for name, index in sorted(found.values())}
-    return {w: _home(name, index, counts[name], mesh) for w, (name, index) in found.items()}
-
-
 def _holders(weight: Weight, mesh: Mesh, is_stack: bool, ranks: tuple[int, ...]) -> Holders:
     """Each group has some of a stack's experts, and cuts those in rows."""
     grid = mesh.replicas, mesh.shards // mesh.expert_groups, mesh.expert_groups
@@ -96,72 +87,132 @@ def _holders(weight: Weight, mesh: Mesh, is_stack: bool, ranks: tuple[int, ...])
     return holders.on_grid(layout, weight.shape, grid, ranks)
 
 
-def _exchange(
-    units: Mapping[Weight, Sequence[Unit]],
-    loads: Sequence[Load],
-    members: Sequence[int],
-    mesh: Mesh,
-    stacks: Collection[Weight],
-    machine: Machine,
-) -> None:
-    """Adds to the loads of the ranks `members`, which form the `mesh`."""
-    ranks, nodes = tuple(range(mesh.ranks)), [rank // machine.node_size for rank in members]
-    held = {w.name: _holders(w, mesh, w in stacks, ranks) for w, own in units.items() if own}
-    spreads, listed = Spreads(held, mesh.ranks), [u for own in units.values() for u in own]
-    plan.place_owners(listed, spreads, nodes)
-    if mesh.ranks > 1 and listed:
-        limit = plan.bucket_bytes(machine.device)
-        buckets = plan.fill_buckets(listed, mesh.ranks, limit)
-        network = Network.of(buckets, spreads, planned_formats(listed), 1, limit)
-        counts = traffic.count(buckets, network, nodes, flag_count(len(units), mesh.ranks))
-        for rank, own in zip(members, counts, strict=True):
-            for name, count in own._asdict().items():
-                vars(loads[rank])[name] += count
-    for unit in listed:
-        unit.owner = members[unit.owner]
-        load = loads[unit.owner]
-        load.units += 1
-        load.flops += unit.flops
-        load.state_bytes += unit.state_bytes
+class _Ranks:
+    """Adds up what each has to do."""
+
+    def __init__(self, count: int, machine: Machine, grad_dtype: torch.dtype | None) -> None:
+        self.machine, self.grad_dtype = machine, grad_dtype
+        self.loads = [Load() for _ in range(count)]
+        self.timelines = [Timeline() for _ in range(count)]
+
+    def add_adamw(self, entries: float, state_bytes: float) -> None:
+        flops, machine = PASSES_PER_ENTRY * entries, self.machine
+        seconds = ADAMW_PASSES * 4 * entries / machine.memory_bandwidth
+        for load, timeline in zip(self.loads, self.timelines, strict=True):
+            load.flops += flops
+            load.state_bytes += state_bytes
+            timeline.steady["memory"] += (
+                flops / machine.flat_flops if machine.flat_flops else seconds
+            )
+
+    def add_exchange(
+        self,
+        units: Mapping[Weight, Mapping[Unit, Price]],
+        members: Sequence[int],
+        mesh: Mesh,
+        stacks: Collection[Weight],
+    ) -> None:
+        """For the ranks `members`, which form the `mesh`."""
+        ranks = tuple(range(mesh.ranks))
+        nodes = [rank // self.machine.node_size for rank in members]
+        held = {w.name: _holders(w, mesh, w in stacks, ranks) for w, own in units.items() if own}
+        spreads, listed = Spreads(held, mesh.ranks), [u for own in units.values() for u in own]
+        plan.place_owners(listed, spreads, nodes)
+        buckets = [listed]
+        if listed and (mesh.ranks > 1 or any(unit.rounding for unit in listed)):
+            limit = plan.bucket_bytes(self.machine.device)
+            buckets = plan.fill_buckets(listed, mesh.ranks, limit)
+            roundings = {unit.weight: unit.rounding for unit in listed}
+            formats = {
+                w: format_of(w, self.grad_dtype or w.param.dtype, own)
+                for w, own in roundings.items()
+            }
+            network = Network.of(buckets, spreads, formats, 1, limit)
+            counts = traffic.count(buckets, network, nodes, flag_count(len(units), mesh.ranks))
+            peers = 2 * (mesh.ranks - 1) + mesh.replicas * (mesh.replicas > DIRECT_REPLICAS)
+            excesses = _excesses(listed, formats, mesh.ranks)
+            for rank, own, excess in zip(members, counts, excesses, strict=True):
+                self._add_traffic(rank, own, excess, peers * len(buckets))
+        self._add_work(buckets, units, members)
+
+    def _add_traffic(self, rank: int, own: traffic.Traffic, excess: float, messages: int) -> None:
+        for name, count in own._asdict().items():
+            vars(self.loads[rank])[name] += count
+        total, remote = max(
+            (own.sent_bytes, own.sent_between_nodes),
+            (own.received_bytes, own.received_between_nodes),
+        )
+        stretch = 1 + min(1, excess / (total or 1))
+        steady = self.timelines[rank].steady
+        steady["network"] += stretch * remote / self.machine.network_bandwidth
+        steady["node"] += stretch * (total - remote) / self.machine.node_bandwidth
+        steady["latency"] += messages * self.machine.latency
+
+    def _add_work(
+        self,
+        buckets: Sequence[Sequence[Unit]],
+        prices: Mapping[Weight, Mapping[Unit, Price]],
+        members: Sequence[int],
+    ) -> None:
+        """An owner stacks the equal matrices of one bucket."""
+        phases = {weight: phase_of(weight.name) for weight in prices}
+        calls: dict[tuple[int, Price, int], list[Unit]] = defaultdict(list)
+        owned: Counter[tuple[int, Price]] = Counter()
+        for index, bucket in enumerate(buckets):
+            for unit in bucket:
+                calls[unit.owner, prices[unit.weight][unit], index].append(unit)
+        for (owner, own, _), units in calls.items():
+            owned[owner, own] += len(units)
+        for (owner, own, _), units in calls.items():
+            load, timeline = self.loads[members[owner]], self.timelines[members[owner]]
+            count, size = len(units), min(len(units), own.stack_size(owned[owner, own]))
+            stacks = math.ceil(count / size)
+            load.units += count
+            load.flops += count * units[0].flops
+            load.state_bytes += count * units[0].state_bytes
+            load.scratch_bytes = max(load.scratch_bytes, own.workspace + size * own.scratch)
+            timeline.steady["products"] += count * own.step.products
+            timeline.steady["memory"] += count * own.step.passes + stacks * own.step.launches
+            each = own.refresh.products + own.refresh.passes + own.refresh.launches * stacks / count
+            for phase, due in (
+                Counter(phases[unit.weight] for unit in units).items() if each else ()
+            ):
+                timeline.add_refresh(due * each, own.interval, phase)
 
 
-def _times(
-    costs: Mapping[Unit, Cost], loads: Sequence[Load], machine: Machine, stagger: bool
-) -> Times:
-    """A step takes as long as its slowest rank. Nothing is assumed to overlap."""
-    period = max((math.ceil(cost.interval) for cost in costs.values()), default=1)
-    steady = [
-        load.flops / machine.flops_per_second
-        + max(load.sent_bytes, load.received_bytes) / machine.bytes_per_second
-        for load in loads
-    ]
-    phases = {weight: phase_of(weight.name) for weight in {unit.weight for unit in costs}}
-    refreshes: dict[int, dict[int, float]] = defaultdict(lambda: defaultdict(float))
-    for unit, cost in costs.items():
-        seconds = cost.refresh / machine.flops_per_second
-        steady[unit.owner] -= seconds / cost.interval
-        refreshes[phases[unit.weight] % period if stagger else 0][unit.owner] += seconds
-    quiet = max(steady)
-    busy = [max(quiet, *(steady[r] + s for r, s in own.items())) for own in refreshes.values()]
-    return Times((sum(busy) + quiet * (period - len(busy))) / period, max([quiet, *busy]))
+def _excesses(units: Sequence[Unit], formats: Mapping[Weight, Format], ranks: int) -> list[float]:
+    """The bytes that each rank owns beyond the mean.
+
+    They come in and later go out, with nothing going the other way, so they take a link twice.
+    """
+    owned = [0.0] * ranks
+    for unit in units:
+        first, result = formats[unit.weight]
+        owned[unit.owner] += unit.box.numel * min(first.itemsize, result.itemsize)
+    mean = sum(owned) / ranks
+    return [max(0.0, own - mean) for own in owned]
 
 
-def forecast(setup: Setup, mesh: Mesh, machine: Machine) -> Forecast:
+def forecast(
+    setup: Setup, mesh: Mesh, machine: Machine, grad_dtype: torch.dtype | None = None
+) -> Forecast:
     weights = sorted((w for w in setup.placements if w.param.requires_grad), key=lambda w: w.name)
-    ranks, groups = tuple(range(mesh.ranks)), mesh.expert_groups
-    listed = _listed_homes(weights, mesh) if groups > 1 else {}
-    costs: dict[Unit, Cost] = {}
-    exchanges: dict[int | None, dict[Weight, list[Unit]]] = defaultdict(dict)
+    everyone, groups = tuple(range(mesh.ranks)), mesh.expert_groups
+    # Only their group's ranks know of experts that are modules.
+    listed = {w: _home(*own, mesh) for w, own in listed_experts(weights).items() if groups > 1}
+    exchanges: dict[int | None, dict[Weight, dict[Unit, Price]]] = defaultdict(dict)
     stacks: set[Weight] = set()
-    entries = moment_bytes = 0.0
+    entries = moment_bytes = largest = 0.0
 
     start = time.perf_counter()
     for weight in weights:
         options = setup.options(weight)
-        shared = replace(weight, ranks=ranks)
+        shared = replace(weight, ranks=everyone)
         matrices = cut(shared, setup.algorithm, options)
-        costs |= {unit: matrix.cost for unit, matrix in matrices.items()}
-        exchanges[listed.get(weight)][shared] = list(matrices)
+        kinds = {matrix.shape: matrix for matrix in matrices.values()}
+        prices = {s: price(m, weight, setup.algorithm, options, machine) for s, m in kinds.items()}
+        exchanges[listed.get(weight)][shared] = {u: prices[m.shape] for u, m in matrices.items()}
+        largest = max([largest, *(matrix.cost.mean for matrix in kinds.values())])
         if matrices and groups > 1 and options["batch_dims"]:
             _home(weight.name, 0, weight.shape[0], mesh)  # which checks the count
             stacks.add(shared)
@@ -170,15 +221,32 @@ def forecast(setup: Setup, mesh: Mesh, machine: Machine) -> Forecast:
             moment_bytes += 2 * math.prod(weight.shape) * weight.state_dtype.itemsize / mesh.shards
     if groups > 1 and not (stacks or listed):
         raise ValueError(f"the mesh has ep={groups}, but the model has no experts; use dp")
-    loads = [Load(flops=PASSES_PER_ENTRY * entries, state_bytes=moment_bytes) for _ in ranks]
-    _exchange(exchanges.pop(None, {}), loads, ranks, mesh, stacks, machine)
+    ranks = _Ranks(mesh.ranks, machine, grad_dtype)
+    ranks.add_adamw(entries, moment_bytes)
+    ranks.add_exchange(exchanges.pop(None, {}), everyone, mesh, stacks)
     within = Mesh(mesh.shards // groups, mesh.replicas)
     for home, units in exchanges.items():
-        _exchange(units, loads, ranks[home::groups], within, (), machine)
+        ranks.add_exchange(units, everyone[home::groups], within, ())
     seconds = time.perf_counter() - start
 
-    busiest = max(load.flops for load in loads) or 1
-    mean = sum(load.flops for load in loads) / mesh.ranks or 1
-    floor = max([mean, *(unit.flops for unit in costs)])
-    times = (_times(costs, loads, machine, stagger) for stagger in (False, True))
-    return Forecast(loads, busiest / mean, busiest / floor, next(times), next(times), seconds)
+    for load in ranks.loads:
+        load.peak_bytes = load.state_bytes + load.buffer_bytes + load.scratch_bytes
+    busiest = max(load.flops for load in ranks.loads) or 1
+    mean = sum(load.flops for load in ranks.loads) / mesh.ranks or 1
+    together, staggered = (timing.times(ranks.timelines, stagger) for stagger in (False, True))
+    step = staggered if setup.algorithm.settings.get("stagger") else together
+    working = [timeline.working for timeline in ranks.timelines]
+    model_bytes = sum(weight.param.nbytes for weight in setup.placements)
+    model_bytes += sum(w.param.numel() * (grad_dtype or w.param.dtype).itemsize for w in weights)
+    return Forecast(
+        loads=ranks.loads,
+        imbalance=busiest / mean,
+        excess=busiest / max(mean, largest),
+        together=together,
+        staggered=staggered,
+        planning_seconds=seconds,
+        step=step,
+        causes=timing.causes(ranks.timelines, step.mean),
+        idleness=1 - sum(working) / mesh.ranks / max(working) if any(working) else 0,
+        model_bytes=model_bytes / mesh.shards,
+    )

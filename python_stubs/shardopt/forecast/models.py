@@ -61,11 +61,51 @@ def _llama(width: int, keys: int, hidden: int, layers: int, tied: bool = False) 
     return _transformer(128256, width, layers, matrices, tied)
 
 
+class _Experts(nn.Module):
+    def __init__(self, count: int, top_k: int, width: int, hidden: int) -> None:
+        super().__init__()
+        self.num_experts, self.top_k = count, top_k
+        self.gate, self.up = (nn.Parameter(torch.empty(count, hidden, width)) for _ in range(2))
+        self.down = nn.Parameter(torch.empty(count, width, hidden))
+
+
+def _deepseek_v3() -> nn.Module:
+    """By its published config (arXiv:2412.19437), without the layer that predicts a second token."""
+    width, heads, vocabulary = 7168, 128, 129280
+    attention = {
+        "q_a": (1536, width),
+        "q_b": (heads * (128 + 64), 1536),
+        "kv_a": (512 + 64, width),
+        "kv_b": (heads * (128 + 128), 512),
+        "out": (width, heads * 128),
+    }
+    norms = {"norm_a": width, "norm_b": width, "q_norm": 1536, "kv_norm": 512}
+
+    def block(is_dense: bool) -> nn.Module:
+        hidden = 18432 if is_dense else 2048  # of the shared expert
+        shapes = attention | {"gate": (hidden, width), "up": (hidden, width)}
+        shapes |= {"down": (width, hidden)} | ({} if is_dense else {"router": (256, width)})
+        own = nn.ModuleDict({name: nn.Linear(n, m, bias=False) for name, (m, n) in shapes.items()})
+        own.update({name: nn.RMSNorm(size) for name, size in norms.items()})
+        own.update({} if is_dense else {"experts": _Experts(256, 8, width, hidden)})
+        return own
+
+    return nn.ModuleDict(
+        {
+            "tokens": nn.Embedding(vocabulary, width),
+            "layers": nn.ModuleList(block(layer < 3) for layer in range(61)),
+            "norm": nn.RMSNorm(width),
+            "head": nn.Linear(width, vocabulary, bias=False),
+        }
+    )
+
+
 PRESETS: dict[str, Callable[[], nn.Module]] = {
     "gpt2": partial(_gpt2, 768, 12),
     "llama-1b": partial(_llama, 2048, 512, 8192, 16, tied=True),
     "llama-8b": partial(_llama, 4096, 1024, 14336, 32),
     "llama-70b": partial(_llama, 8192, 1024, 28672, 80),
+    "deepseek-v3": _deepseek_v3,
 }
 
 

@@ -28,6 +28,7 @@ class Setup(NamedTuple):
     algorithm: optim.Algorithm
     group: Group
     placements: dict[Weight, Placement]
+    model: torch.nn.Module
 
     def options(self, weight: Weight) -> Group:
         return self.placements[weight].options([self.group])
@@ -114,6 +115,6 @@ def read(arguments: argparse.Namespace) -> Setup:
     placer = Placer(algorithm, optimizer.defaults, rules, Source(model, model, *flags))
     placer.admit(0, {})
     placer.check_reach(weights)
-    setup = Setup(algorithm, group, placer.place(dict.fromkeys(weights, 0), [group]))
+    setup = Setup(algorithm, group, placer.place(dict.fromkeys(weights, 0), [group]), model)
     _check_size(setup)
     return setup

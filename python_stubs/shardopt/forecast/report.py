@@ -4,14 +4,33 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import groupby
 
-from shardopt.forecast.loads import Forecast, Load, Machine
+from shardopt.forecast.loads import Forecast, Load
+from shardopt.forecast.machines import Machine
+from shardopt.forecast.training import Training
 
-COLUMNS = ("units", "GFLOP", "state MiB", "buffers MiB", "sent MiB", "received MiB")
+COLUMNS: tuple[str, ...] = (
+    "units",
+    "GFLOP",
+    "state MiB",
+    "buffers MiB",
+    "sent MiB",
+    "received MiB",
+)
+COLUMNS += ("between nodes MiB", "scratch MiB", "peak MiB")
+CAUSES = {
+    "products": "products",
+    "memory": "memory passes and launches",
+    "refreshes": "refreshes",
+    "network": "links between nodes",
+    "node": "links inside a node",
+    "latency": "latency",
+}
 MAX_SPANS = 3
 
 
 def _cells(load: Load) -> tuple[str, ...]:
-    sizes = load.state_bytes, load.buffer_bytes, load.sent_bytes, load.received_bytes
+    sizes = [load.state_bytes, load.buffer_bytes, load.sent_bytes, load.received_bytes]
+    sizes += [load.sent_between_nodes, load.scratch_bytes, load.peak_bytes]
     return str(load.units), f"{load.flops / 1e9:,.1f}", *(f"{n / 2**20:,.1f}" for n in sizes)
 
 
@@ -21,7 +40,55 @@ def _spans(ranks: Sequence[int]) -> str:
     return ",".join(spans[:MAX_SPANS]) + (f",… ({len(ranks)})" if spans[MAX_SPANS:] else "")
 
 
-def describe(forecast: Forecast, machine: Machine) -> str:
+def _rates(machine: Machine) -> str:
+    own = (
+        f"{machine.flat_flops / 1e12:g} TFLOP/s"
+        if machine.flat_flops
+        else f"an {machine.name}'s rates"
+    )
+    return (
+        f"Estimated at {own}, {machine.node_bandwidth / 1e9:g} GB/s inside a node of "
+        f"{machine.node_size} and {machine.network_bandwidth / 1e9:g} between nodes, with no overlap:"
+    )
+
+
+def _memory(forecast: Forecast, machine: Machine) -> str:
+    peak = max(load.peak_bytes for load in forecast.loads)
+    text = (
+        f"The optimizer's peak memory is {peak / 2**30:,.2f} GiB on the fullest rank, beside "
+        f"{forecast.model_bytes / 2**30:,.2f} GiB of weights and gradients."
+    )
+    if peak + forecast.model_bytes > machine.memory_bytes:
+        text += f" That does not fit an {machine.name}'s {machine.memory_bytes / 2**30:g} GiB."
+    return text
+
+
+def _binding(forecast: Forecast) -> list[str]:
+    causes = {CAUSES[name]: seconds for name, seconds in forecast.causes.items() if seconds > 5e-5}
+    if not causes:
+        return []
+    lines = [f"What binds: {next(iter(causes))}. The mean step is made of:"]
+    lines += [f"  {1000 * seconds:9,.1f} ms  {name}" for name, seconds in causes.items()]
+    if forecast.idleness > 1 / 3:
+        lines.append(
+            f"The mean rank waits for {forecast.idleness:.0%} of the busiest one's work, since a "
+            "matrix has one owner. Smaller matrices would spread it."
+        )
+    return lines
+
+
+def _share(forecast: Forecast, training: Training | None) -> list[str]:
+    if training is None:
+        return ["Give --tokens to see the optimizer's share of a training step."]
+    return [
+        f"The forward and backward passes take {1000 * training.seconds:,.1f} ms, for "
+        f"{training.tokens:,.0f} tokens and {training.active_parameters / 1e9:,.3g}B active "
+        f"parameters, at an assumed utilisation of {training.utilisation:.0%}.",
+        f"The optimizer's share of a training step is {training.share(forecast.step.mean):.1%}.",
+    ]
+
+
+def describe(forecast: Forecast, machine: Machine, training: Training | None) -> str:
     """Ranks with the same figures share a row."""
     alike = defaultdict(list)
     for rank, load in enumerate(forecast.loads):
@@ -33,10 +100,11 @@ def describe(forecast: Forecast, machine: Machine) -> str:
         "",
         f"The busiest rank has {forecast.imbalance:.2f}× the mean FLOPs, and "
         f"{forecast.excess:.2f}× the mean or the largest unit, whichever is more.",
-        f"Estimated at {machine.flops_per_second / 1e12:g} TFLOP/s and "
-        f"{machine.bytes_per_second / 1e9:g} GB/s for each rank, with no overlap:",
+        _memory(forecast, machine),
+        _rates(machine),
     ]
     for stagger, times in ((False, forecast.together), (True, forecast.staggered)):
         mean, slowest = (f"{1000 * seconds:,.1f} ms" for seconds in times)
         lines.append(f"  stagger={stagger!s:5}  mean step {mean}, slowest {slowest}")
+    lines += _binding(forecast) + _share(forecast, training)
     return "\n".join([*lines, f"Planned in {forecast.planning_seconds:.2f} s."])

@@ -1,0 +1,169 @@
+"""What one matrix costs its owner, in time and in scratch memory.
+
+The formulas follow ops/steps. Their constants are fitted to the launches that `make estimate`
+prices, and to the allocator's peak; tests/forecast/test_prices.py holds them to both.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from shardopt.distributed import devices
+from shardopt.distributed.weights import Weight
+from shardopt.forecast.machines import Machine
+from shardopt.optim.algorithm import Algorithm
+from shardopt.optim.engines.matrix.layout import STACK_BYTES
+from shardopt.optim.options import Options
+from shardopt.optim.parameters.cutting import PASSES_PER_ENTRY, Matrix
+
+WORKSPACE_BYTES = 32 * 2**20  # cuBLAS's
+PANEL_ENTRIES = 1024**2  # SOAP's refresh works on panels of this size
+# A factorisation or a solve finishes one column before the next; so many take a launch's time.
+COLUMNS_PER_LAUNCH = 3
+LATE_STEP = 100_000  # by which a schedule has settled
+
+
+class Work(NamedTuple):
+    flops: Mapping[str, float]  # by the operands' type
+    moved: float = 0  # the bytes of the passes between the products
+    launches: float = 0  # for each stack
+    scratch: float = 0  # in bytes
+
+
+class Seconds(NamedTuple):
+    products: float
+    passes: float = 0
+    launches: float = 0  # for each stack
+
+
+class Price(NamedTuple):
+    step: Seconds
+    refresh: Seconds  # what it adds to a step
+    interval: float
+    scratch: float  # for each member of a stack
+    workspace: int
+    largest_stack: int
+    shape: tuple[int, ...]
+
+    def stack_size(self, owned: int) -> int:
+        """Given how many such matrices the rank owns."""
+        return min(owned, self.largest_stack)
+
+
+class _Sizes(NamedTuple):
+    entries: int
+    sides: Sequence[int]  # of the square factors
+    short: int
+    flops: float  # of a steady step, with only half of each symmetric or triangular product
+    type: str  # of the operands
+
+    def total(self, power: int) -> int:
+        return sum(int(side**power) for side in self.sides)
+
+    @property
+    def square(self) -> int:
+        return max(self.sides, default=0) ** 2
+
+    @property
+    def careful(self) -> str:
+        """The type of the products whose errors would add up."""
+        return "tf32" if self.type == "bf16" else self.type
+
+
+def _muon(own: _Sizes) -> tuple[Work, Work]:
+    width, gram = 2 if own.type in ("bf16", "fp16") else 4, own.short**2
+    moved, scratch = width * (21 * own.entries + 14 * gram), width * (2 * own.entries + 4 * gram)
+    return Work({own.type: 1.17 * own.flops}, moved, 50, scratch), Work({})
+
+
+def _soap(own: _Sizes) -> tuple[Work, Work]:
+    """A refresh is a power step, an orthonormalisation in fp64, and a turn of the momentum."""
+    moved = 43 * own.entries + 10 * own.total(2)
+    step = Work({own.type: 1.06 * own.flops}, moved, 20, 12 * own.entries)
+    flops = Counter({"fp64": 2 * own.total(3) + 1700 * own.total(2)})
+    is_split = own.type in ("tf32", "bf16")  # into high and low halves, for tensor cores
+    flops["bf16" if is_split else own.type] += (8 if is_split else 3) * own.total(3)
+    flops[own.careful] += sum(2 * n * (own.entries + min(own.entries, n * n)) for n in own.sides)
+    moved = 112 * own.total(2) + 51 * own.entries * len(own.sides)
+    factoring = 20 * own.square + 16 * min(own.square, PANEL_ENTRIES)
+    scratch = max(factoring, 8 * own.square + 12 * own.entries) if own.sides else 0
+    return step, Work(flops, moved, own.total(1) / COLUMNS_PER_LAUNCH, scratch)
+
+
+def _shampoo(own: _Sizes) -> tuple[Work, Work]:
+    """A refresh is rounds of Newton's iteration in fp64."""
+    moved = 52 * own.entries + 10 * own.total(2)
+    step = Work({own.type: 1.2 * own.flops}, moved, 19, 12 * own.entries)
+    products = 2 + math.ceil(math.log2(2 * len(own.sides) or 1))  # in each round
+    flops = {"fp64": products * (12.5 * own.total(3) + 1500 * own.total(2))}
+    moved, launches = 200 * products * own.total(2), 60 * products * len(own.sides)
+    return step, Work(flops, moved, launches, 4 * own.entries + 52 * own.square)
+
+
+def _kron(own: _Sizes) -> tuple[Work, Work]:
+    """A refresh has triangular solves, which run well under a product's rate."""
+    flops = own.flops + 1024 * own.entries * len(own.sides)
+    step = Work({own.type: flops}, 38 * own.entries, 25, 8 * own.entries)
+    fitting = {own.careful: 1.9 * (4 * own.entries * own.total(1) + own.total(3) / 3)}
+    moved = 79 * own.entries + 109 * own.total(2)
+    scratch = 16 * own.entries + 4 * own.total(2) + 8 * own.square
+    return step, Work(fitting, moved, 120 + own.total(1) / COLUMNS_PER_LAUNCH, scratch)
+
+
+BUILT_IN: dict[str, Callable[[_Sizes], tuple[Work, Work]]] = {
+    "muon": _muon,
+    "soap": _soap,
+    "shampoo": _shampoo,
+    "kron": _kron,
+}
+
+
+def _operands(algorithm: Algorithm, weight: Weight, machine: Machine) -> str:
+    if weight.state_dtype.itemsize == 8:
+        return "fp64"
+    precision: str = algorithm.settings.get("precision", "fp32")
+    if precision != "auto":
+        return precision
+    if machine.device.type == "cpu":
+        return "fp32"
+    return "fp16" if algorithm.name == "muon" else "tf32"
+
+
+def _seconds(work: Work, machine: Machine, widening: float) -> Seconds:
+    products = sum(flops / machine.flops[type_] for type_, flops in work.flops.items())
+    passes = widening * work.moved / machine.memory_bandwidth
+    return Seconds(products, passes, work.launches * machine.launch_time)
+
+
+def price(
+    matrix: Matrix, weight: Weight, algorithm: Algorithm, options: Options, machine: Machine
+) -> Price:
+    """Another's algorithm is priced by its own `cost`, in fp32."""
+    entries, cost, itemsize = math.prod(matrix.shape), matrix.cost, weight.state_dtype.itemsize
+    factors = (own for name, own in matrix.state.items() if name.startswith("factor_"))
+    sides = [own[0] for own in factors if len(own) == 2 and own[0]]
+    type_, flops = _operands(algorithm, weight, machine), cost.step - PASSES_PER_ENTRY * entries
+    if algorithm.is_fused and algorithm.name in BUILT_IN:
+        sizes = _Sizes(entries, sides, min(matrix.shape[-2:]), flops, type_)
+        works = BUILT_IN[algorithm.name](sizes)
+    else:
+        works = Work({type_: flops}, 80 * entries, 20, 16 * entries), Work({type_: cost.refresh})
+    interval = cost.interval
+    if machine.flat_flops:
+        step, refresh = (Seconds(own / machine.flat_flops) for own in (cost.step, cost.refresh))
+    else:
+        step, refresh = (_seconds(work, machine, itemsize / 4) for work in works)
+        interval = algorithm.schedule(options).interval_at(LATE_STEP) if cost.refresh else 1
+    is_batched = devices.is_batched(machine.device)
+    limit = STACK_BYTES if is_batched else algorithm.cpu_stack_bytes
+    largest = itemsize * max(map(math.prod, (matrix.shape, *matrix.state.values())))
+    return Price(
+        step=step,
+        refresh=refresh,
+        interval=interval,
+        scratch=max(work.scratch for work in works) * itemsize / 4,
+        workspace=WORKSPACE_BYTES * (machine.device.type == "cuda"),
+        largest_stack=max(1, limit // largest),
+        shape=matrix.shape,
+    )
