@@ -1,7 +1,8 @@
 """The forecast's times against the launches of real steps, and its memory against the allocator."""
 
-import contextlib
 import json
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -11,8 +12,8 @@ import shardopt
 from benchmarks import measure
 from benchmarks.estimate import model
 from benchmarks.estimate.trace import trace
-from shardopt.distributed import devices
 from shardopt.forecast import machines, prices
+from tests.support.batching import as_on_a_gpu
 from tests.support.selection import crossed
 
 NAMES = ["Muon", "SOAP", "Shampoo", "Kron"]
@@ -32,7 +33,6 @@ def test_the_preset_has_the_rates_of_the_estimate():
     assert h100.launch_time == model.LAUNCH_SECONDS
 
 
-# The constants were fitted to other shapes than these.
 WORKLOADS = {
     "layer": [(2048, 2048)] * 2 + [(512, 2048)] * 2 + [(8192, 2048)] * 2 + [(2048, 8192)],
     "lone": [(28672, 8192)],
@@ -52,11 +52,14 @@ def test_times_are_those_of_the_launches_that_a_step_makes(command, name, worklo
     assert planned(command, shapes, name)["together"] == pytest.approx(wanted, rel=0.15)
 
 
-@contextlib.contextmanager
-def stacking(is_stacked):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(devices, "BATCHED_TYPES", {"cpu"} if is_stacked else set())
-        yield
+@pytest.mark.parametrize(
+    ("name", "mean", "slowest"),
+    [("Muon", 51, 51), ("SOAP", 299, 1696), ("Shampoo", 248, 2105), ("Kron", 80, 543)],
+)
+def test_llama_1b_takes_the_milliseconds_that_the_docs_estimate(command, name, mean, slowest):
+    wanted = {"mean": mean / 1000, "slowest": slowest / 1000}
+    times = planned(command, WORKLOADS["layer"] * 16, name)["together"]
+    assert times == pytest.approx(wanted, rel=0.1)
 
 
 def real_peak(name, shapes, **options):
@@ -72,13 +75,16 @@ def real_peak(name, shapes, **options):
         for _ in range(4):
             optimizer.step()
 
-    return measure.peak_bytes(run, torch.device("cpu"))
+    with ThreadPoolExecutor(1) as fresh:  # a thread keeps the scratch of its earlier steps
+        return fresh.submit(measure.peak_bytes, run, torch.device("cpu")).result()
 
 
-@pytest.mark.parametrize(("name", "shape"), crossed(NAMES, [(128, 128), (64, 256)]))
-def test_scratch_is_what_the_allocator_sees_when_matrices_are_stacked(command, name, shape):
+@pytest.mark.parametrize(
+    ("name", "shape", "way"), crossed(NAMES, [(128, 128), (64, 256)], [as_on_a_gpu, nullcontext])
+)
+def test_scratch_is_what_the_allocator_sees(command, name, shape, way):
     shapes = [shape] * 4 + [(32, 32)]
-    with stacking(True):
+    with way():
         real = real_peak(name, shapes)
         (load,) = planned(command, shapes, name, "--device", "cpu")["loads"]
     assert load["scratch_bytes"] == pytest.approx(real - load["state_bytes"], rel=0.2)

@@ -98,7 +98,7 @@ def test_one_rate_and_one_bandwidth_price_the_table(plan):
 
 
 def test_the_text_says_what_binds_what_is_assumed_and_what_does_not_fit(command):
-    _, output = command("plan", "llama-8b", "--mesh", 1, "--tokens", "4M")
+    _, output = command("plan", "llama-8b", "--mesh", 1, "--optimizer", "shampoo", "--tokens", "4M")
     assert "What binds: refreshes" in output
     assert "assumed utilisation of 40%" in output
     assert "does not fit an H100's 80 GiB" in output

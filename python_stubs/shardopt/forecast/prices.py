@@ -9,6 +9,8 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+import torch
+
 from shardopt.distributed import devices
 from shardopt.distributed.weights import Weight
 from shardopt.forecast.machines import Machine
@@ -57,6 +59,7 @@ class _Sizes(NamedTuple):
     short: int
     flops: float  # of a steady step, with only half of each symmetric or triangular product
     type: str  # of the operands
+    device: torch.device
 
     def total(self, power: int) -> int:
         return sum(int(side**power) for side in self.sides)
@@ -70,10 +73,18 @@ class _Sizes(NamedTuple):
         """The type of the products whose errors would add up."""
         return "tf32" if self.type == "bf16" else self.type
 
+    def refresh_scratch(self, by_products: float, by_lapack: float) -> float:
+        """A CPU keeps a steady step's three temporaries, which ATen's ops cannot borrow."""
+        if not devices.is_batched(self.device):
+            return by_lapack
+        return by_products + 12 * self.entries * (self.device.type == "cpu")
+
 
 def _muon(own: _Sizes) -> tuple[Work, Work]:
     width, gram = 2 if own.type in ("bf16", "fp16") else 4, own.short**2
-    moved, scratch = width * (21 * own.entries + 14 * gram), width * (2 * own.entries + 4 * gram)
+    grams = 4 if own.entries > 1.5 * gram else 2  # an oblong takes several steps on its Gram matrix
+    moved = width * (21 * own.entries + 14 * gram)
+    scratch = width * (2 * own.entries + grams * gram)
     return Work({own.type: 1.17 * own.flops}, moved, 50, scratch), Work({})
 
 
@@ -87,7 +98,8 @@ def _soap(own: _Sizes) -> tuple[Work, Work]:
     flops[own.careful] += sum(2 * n * (own.entries + min(own.entries, n * n)) for n in own.sides)
     moved = 112 * own.total(2) + 51 * own.entries * len(own.sides)
     factoring = 20 * own.square + 16 * min(own.square, PANEL_ENTRIES)
-    scratch = max(factoring, 8 * own.square + 12 * own.entries) if own.sides else 0
+    turning = 8 * own.square + 12 * own.entries
+    scratch = own.refresh_scratch(max(factoring, turning), 12 * own.square)
     return step, Work(flops, moved, own.total(1) / COLUMNS_PER_LAUNCH, scratch)
 
 
@@ -98,14 +110,15 @@ def _shampoo(own: _Sizes) -> tuple[Work, Work]:
     products = 2 + math.ceil(math.log2(2 * len(own.sides) or 1))  # in each round
     flops = {"fp64": products * (12.5 * own.total(3) + 1500 * own.total(2))}
     moved, launches = 200 * products * own.total(2), 60 * products * len(own.sides)
-    return step, Work(flops, moved, launches, 4 * own.entries + 52 * own.square)
+    scratch = own.refresh_scratch(4 * own.entries + 44 * own.square, 16 * own.square)
+    return step, Work(flops, moved, launches, scratch)
 
 
 def _kron(own: _Sizes) -> tuple[Work, Work]:
     """A refresh has triangular solves, which run well under a product's rate."""
     flops = own.flops + 1024 * own.entries * len(own.sides)
     step = Work({own.type: flops}, 38 * own.entries, 25, 8 * own.entries)
-    fitting = {own.careful: 1.9 * (4 * own.entries * own.total(1) + own.total(3) / 3)}
+    fitting = {own.careful: 1.7 * (4 * own.entries * own.total(1) + own.total(3) / 3)}
     moved = 79 * own.entries + 109 * own.total(2)
     scratch = 16 * own.entries + 4 * own.total(2) + 8 * own.square
     return step, Work(fitting, moved, 120 + own.total(1) / COLUMNS_PER_LAUNCH, scratch)
@@ -145,7 +158,7 @@ def price(
     sides = [own[0] for own in factors if len(own) == 2 and own[0]]
     type_, flops = _operands(algorithm, weight, machine), cost.step - PASSES_PER_ENTRY * entries
     if algorithm.is_fused and algorithm.name in BUILT_IN:
-        sizes = _Sizes(entries, sides, min(matrix.shape[-2:]), flops, type_)
+        sizes = _Sizes(entries, sides, min(matrix.shape[-2:]), flops, type_, machine.device)
         works = BUILT_IN[algorithm.name](sizes)
     else:
         works = Work({type_: flops}, 80 * entries, 20, 16 * entries), Work({type_: cost.refresh})
