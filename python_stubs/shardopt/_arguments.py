@@ -6,6 +6,7 @@ import importlib
 import math
 from typing import Any
 
+import torch
 from torch import nn
 from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
@@ -15,6 +16,9 @@ from shardopt.optim import Algorithm, MatrixOptimizer
 
 def _option(text: str) -> tuple[str, Any]:
     name, _, value = text.partition("=")
+    dtype = getattr(torch, value.removeprefix("torch."), None) if name.endswith("dtype") else None
+    if isinstance(dtype, torch.dtype):
+        return name, dtype
     try:
         return name, ast.literal_eval(value)
     except (ValueError, SyntaxError):

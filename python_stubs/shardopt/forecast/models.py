@@ -70,7 +70,7 @@ class _Experts(nn.Module):
 
 
 def _deepseek_v3() -> nn.Module:
-    """By its published config (arXiv:2412.19437), without the layer that predicts a second token."""
+    """As published (arXiv:2412.19437), without the layer that predicts a second token."""
     width, heads, vocabulary = 7168, 128, 129280
     attention = {
         "q_a": (1536, width),

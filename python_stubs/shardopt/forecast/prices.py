@@ -82,7 +82,9 @@ class _Sizes(NamedTuple):
 
 def _muon(own: _Sizes) -> tuple[Work, Work]:
     width, gram = 2 if own.type in ("bf16", "fp16") else 4, own.short**2
-    grams = 4 if own.entries > 1.5 * gram else 2  # an oblong takes several steps on its Gram matrix
+    grams = (
+        4 if own.entries >= 1.25 * gram else 2
+    )  # an oblong takes several steps on its Gram matrix
     moved = width * (21 * own.entries + 14 * gram)
     scratch = width * (2 * own.entries + grams * gram)
     return Work({own.type: 1.17 * own.flops}, moved, 50, scratch), Work({})
@@ -110,7 +112,7 @@ def _shampoo(own: _Sizes) -> tuple[Work, Work]:
     products = 2 + math.ceil(math.log2(2 * len(own.sides) or 1))  # in each round
     flops = {"fp64": products * (12.5 * own.total(3) + 1500 * own.total(2))}
     moved, launches = 200 * products * own.total(2), 60 * products * len(own.sides)
-    scratch = own.refresh_scratch(4 * own.entries + 44 * own.square, 16 * own.square)
+    scratch = own.refresh_scratch(4 * own.entries + 44 * own.square, 15 * own.square)
     return step, Work(flops, moved, launches, scratch)
 
 

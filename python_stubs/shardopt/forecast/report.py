@@ -48,7 +48,8 @@ def _rates(machine: Machine) -> str:
     )
     return (
         f"Estimated at {own}, {machine.node_bandwidth / 1e9:g} GB/s inside a node of "
-        f"{machine.node_size} and {machine.network_bandwidth / 1e9:g} between nodes, with no overlap:"
+        f"{machine.node_size} and {machine.network_bandwidth / 1e9:g} between nodes, "
+        "with no overlap:"
     )
 
 
