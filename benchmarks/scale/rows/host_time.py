@@ -61,7 +61,7 @@ def _measure(
 
 
 def rows(bench: Bench) -> Iterator[Row]:
-    cases = [
+    cases: list[tuple[str, int, Sequence[models.Shape], int, str]] = [
         ("256 small matrices in one process", 1, SMALL, 100, ""),
         ("720 parameters on 1,024 fake ranks", 1024, LLAMA, 30, "ratio 0.25"),
         ("4,500 matrices, none held by this one of 128 fake ranks", 128, SHORT, 5, ""),
