@@ -15,7 +15,7 @@ from tests.support.selection import sampled
 ROOT = Path(__file__).parents[2]
 SOURCES = sorted(path.name for path in ROOT.glob("kernels/cuda/*.cu"))
 # These move only a few numbers.
-NOT_STREAMING = re.compile("CountPass|ScalePass|cholesky")
+NOT_STREAMING = re.compile("CountPass|ScalePass|RowMomentPass|cholesky")
 
 pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 

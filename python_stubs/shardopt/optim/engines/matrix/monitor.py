@@ -56,7 +56,7 @@ def _finite_members(stacked: Tensor) -> list[bool]:
     if not stacked.numel():
         return [True] * len(stacked)
     peaks = torch.linalg.vector_norm(stacked.reshape(len(stacked), -1), math.inf, dim=1)
-    return peaks.isfinite().tolist()
+    return list(map(math.isfinite, peaks.tolist()))
 
 
 def _fresh(like: Mapping[str, Tensor], algorithm: Algorithm, options: Options) -> State:
