@@ -129,6 +129,10 @@ class Exchange:
         """Otherwise a job can go straight from its gradients to its weights."""
         return self.group is not None or bool(self.formats.roundings)
 
+    @property
+    def process_groups(self) -> list[dist.ProcessGroup | None]:
+        return [self.group, *self._teams.values()]
+
     def _route(self, spreads: Spreads) -> tuple[list[Routes], Network]:
         network = Network.of(self._units, spreads, self.formats.agreed, self.channels, self._limit)
         # The first bucket also carries flags: which weights this rank has an input for.

@@ -1,6 +1,5 @@
 """Gives an unmodified optimizer class a subclass that takes sharded parameters."""
 
-import copy
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar, cast
@@ -228,16 +227,6 @@ class Distributed(ShardedOptimizer):
         """Its class is in no module, and its instances are built anew for the copy."""
         state = self.__getstate__(), self._engine.dormant(self._context())
         return _blank, (self.wrapped, self._adapter, self._is_exact), state
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Distributed":
-        """The copy is among the same ranks, so it shares their process groups."""
-        exchanges = self._engine.roster.exchanges.values()
-        for group in (self._planner.tracker.group, *(each.group for each in exchanges)):
-            memo[id(group)] = group
-        make, arguments, state = self.__reduce__()
-        twin: Distributed = memo.setdefault(id(self), make(*arguments))
-        twin.__setstate__(copy.deepcopy(state, memo))
-        return twin
 
     def __setstate__(self, state: Any) -> None:
         attributes, dormant = state

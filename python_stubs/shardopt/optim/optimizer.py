@@ -1,5 +1,6 @@
 """The base of our optimizers and of `distribute`'s. It holds the parameters and an engine."""
 
+import copy
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -94,6 +95,17 @@ class ShardedOptimizer(DeepSpeedAware):
         self._planner.plan.engine.settle()
         # A scheduler leaves a `step` here that is bound to this very object.
         return {name: value for name, value in vars(self).items() if name != "step"}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedOptimizer":
+        """The copy is among the same ranks, so it shares their process groups."""
+        exchanges = self._planner.plan.engine.roster.exchanges.values()
+        shared = (group for each in exchanges for group in each.process_groups)
+        memo.update({id(group): group for group in (self._planner.tracker.group, *shared)})
+        recipe: Any = self.__reduce_ex__(4)
+        make, arguments, state, *_ = recipe
+        twin: ShardedOptimizer = memo.setdefault(id(self), make(*arguments))
+        twin.__setstate__(copy.deepcopy(state, memo))
+        return twin
 
     def _evaluate(self, closure: Callable[[], Any]) -> Any:
         with torch.enable_grad():
