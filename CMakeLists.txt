@@ -80,7 +80,8 @@ add_library(shardopt SHARED
   ops/steps/shards.cpp
   ops/steps/soap.cpp
   ops/steps/stack.cpp
-  ops/steps/step.cpp)
+  ops/steps/step.cpp
+  ops/steps/stored.cpp)
 target_link_libraries(shardopt PUBLIC torch_cpu_libraries OpenMP::OpenMP_CXX)
 target_compile_options(shardopt PRIVATE -fno-semantic-interposition)
 install(TARGETS shardopt LIBRARY DESTINATION .)

@@ -160,7 +160,8 @@ const bool kRegistered =
     register_algorithm("kron",
                        {.state = {"exp_avg"},
                         .by_dim = {"factor"},
-                        .options = {"b1", "precond_lr", "momentum_into_precond_update"}},
+                        .options = {"b1", "precond_lr", "momentum_into_precond_update"},
+                        .refreshed = {"factor"}},
                        kron);
 
 }  // namespace

@@ -49,7 +49,7 @@ kernels::Descent<W> descent_of(const Descents::One& descent, const at::Tensor& w
 Descents::Descents(at::TensorList weights, double lr, const std::optional<at::Tensor>& device_lr,
                    double decay, at::IntArrayRef steps, at::IntArrayRef places,
                    const std::optional<at::Tensor>& elapsed, bool cautious,
-                   const at::Tensor& alarms, at::IntArrayRef alarm_rows)
+                   const at::Tensor& alarms, at::IntArrayRef alarm_rows, bool all_placed)
     : weights_(weights),
       device_lr_(device_lr ? device_lr->to(at::kDouble) : at::Tensor()),
       scalars_{lr, device_lr ? device_lr_.const_data_ptr<double>() : nullptr, decay,
@@ -59,7 +59,7 @@ Descents::Descents(at::TensorList weights, double lr, const std::optional<at::Te
       alarm_rows_(alarm_rows) {
   for (const at::Tensor& weight : weights) {
     const bool is_rounded = std::ranges::count(kSixteenBits, weight.scalar_type()) > 0;
-    const size_t count = is_rounded ? 2 + weight.dim() : 0;
+    const size_t count = is_rounded || all_placed ? 2 + weight.dim() : 0;
     places_.push_back(places.slice(0, count));
     places = places.slice(count);
   }
@@ -135,22 +135,25 @@ void PartJobs::adamw(const Descents::One& descent, const at::Tensor& grad,
     check_fit({*other}, descent.weight);
   const at::Tensor weight = usable(descent.weight, kSixteenBits, /*written=*/true);
   const at::Tensor source = usable(grad, weight.scalar_type(), /*written=*/false);
-  const auto add = [&]<class W, class G>(W, G) {
-    using T = Wide<W>;
+  const auto add = [&]<class W, class G, class S>(W, G, S) {
+    using Pass = std::conditional_t<std::is_same_v<S, Bf16>, kernels::NarrowAdamWPass<W, G>,
+                                    kernels::AdamWPass<W, G>>;
     const std::array strides{weight.strides(), descent.place_strides, source.strides(),
                              exp_avg.strides(), exp_avg_sq.strides()};
     for_each_segment(weight.sizes(), strides, [&](const Segment<5>& s) {
-      const kernels::AdamWPass<W, G> pass{descent_of<W>(descent, weight, s),
-                                          s.of(2, Part{source}.data<const G>()),
-                                          s.of(3, exp_avg.mutable_data_ptr<T>()),
-                                          s.of(4, exp_avg_sq.mutable_data_ptr<T>()),
-                                          options,
-                                          skipped.mutable_data_ptr<int64_t>()};
+      const Pass pass{descent_of<W>(descent, weight, s),
+                      s.of(2, Part{source}.data<const G>()),
+                      s.of(3, exp_avg.mutable_data_ptr<S>()),
+                      s.of(4, exp_avg_sq.mutable_data_ptr<S>()),
+                      options,
+                      skipped.mutable_data_ptr<int64_t>()};
       jobs_.emplace_back(Job{pass, s.rows, s.cols});
     });
   };
   with_type<float, double, Bf16, Fp16>(weight, [&]<class W>(W) {
-    source.dtype() == weight.dtype() ? add(W{}, W{}) : add(W{}, Wide<W>{});
+    with_stored_type<Wide<W>, Bf16>(exp_avg, [&](auto moment) {
+      source.dtype() == weight.dtype() ? add(W{}, W{}, moment) : add(W{}, Wide<W>{}, moment);
+    });
   });
 }
 

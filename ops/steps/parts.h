@@ -29,13 +29,14 @@ struct Part {
 
 // How a list of weights moves: see kernels::StepScalars. `places` has, for each 16-bit weight in
 // turn, its seed, the place of its first entry in the whole parameter, and the whole's strides.
+// With `all_placed` the other weights have those too.
 // Each weight has a row of `alarms`, with a flag for each kernels::Alarm.
 class Descents {
  public:
   Descents(at::TensorList weights, double lr, const std::optional<at::Tensor>& device_lr,
            double decay, at::IntArrayRef steps, at::IntArrayRef places,
            const std::optional<at::Tensor>& elapsed, bool cautious, const at::Tensor& alarms,
-           at::IntArrayRef alarm_rows);
+           at::IntArrayRef alarm_rows, bool all_placed = false);
 
   struct One {
     const at::Tensor& weight;

@@ -16,6 +16,9 @@ namespace {
 // time to fill.
 constexpr double kMaxUpdateRms = 1;
 constexpr int64_t kStepsToFill = 100;
+// Momentum that is stored in bf16 has noise in every direction, about 2⁻¹⁵ of its variance, and the
+// roots of singular factors would leave little else. So their diagonals grow by a few times that.
+constexpr double kRoundingRidge = 0x1p-13;
 
 void emit_ungrafted(const Stack& stack, const at::Tensor& direction, double beta1, int64_t start) {
   const bool is_preconditioned = !direction.is_same(stack.state("exp_avg"));
@@ -35,6 +38,7 @@ void refresh(const Stack& stack, double beta, double eps) {
     stack.try_refresh(stack.each_dim("root")[dim], [&] {
       const at::Tensor mean =
           empty_state(factors[dim]).copy_(factors[dim]).div_(kernels::Bias{beta}(stack.step));
+      if (stack.is_rounded) diagonal_of(mean).mul_(1 + kRoundingRidge);
       return std::vector{stack.batched ? root_by_products(mean, root, eps)
                                        : inverse_root(mean, static_cast<double>(root), eps)};
     });
@@ -76,7 +80,8 @@ const bool kRegistered = register_algorithm(
     "shampoo",
     {.state = {"exp_avg", "exp_avg_sq"},
      .by_dim = {"factor", "root"},
-     .options = {"beta1", "beta2", "shampoo_beta", "eps", "matrix_eps", "steady_from"}},
+     .options = {"beta1", "beta2", "shampoo_beta", "eps", "matrix_eps", "steady_from"},
+     .refreshed = {"root"}},
     shampoo);
 
 }  // namespace

@@ -38,13 +38,14 @@ void descend_(at::TensorList weights, at::TensorList updates, double lr,
   run_parts(weights, [&](PartJobs& jobs, size_t i) { jobs.descend(descents[i], {updates.at(i)}); });
 }
 
-// `states` has for each weight its two moments, and the count of its skipped entries.
+// `states` has for each weight its two moments, and the count of its skipped entries. If the
+// moments are in bf16, all are, and every weight has its `places`.
 void adamw_(at::TensorList weights, at::TensorList grads, at::TensorList states, double beta1,
             double beta2, double eps, double lr, const MaybeTensor& device_lr, double decay,
             at::IntArrayRef steps, at::IntArrayRef places, const MaybeTensor& elapsed,
             bool cautious, const at::Tensor& alarms, at::IntArrayRef alarm_rows) {
   const Descents descents(weights, lr, device_lr, decay, steps, places, elapsed, cautious, alarms,
-                          alarm_rows);
+                          alarm_rows, !states.empty() && states[0].scalar_type() == at::kBFloat16);
   run_parts(weights, [&](PartJobs& jobs, size_t i) {
     const at::TensorList own = states.slice(3 * i, 3);
     jobs.adamw(descents[i], grads.at(i), own[0], own[1], own[2], {beta1, beta2, eps, true});

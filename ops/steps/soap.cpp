@@ -82,7 +82,7 @@ void refresh(const Stack& stack, const kernels::AdamOptions& adam) {
     });
   }
   if (stack.step > 1 && stack.state("exp_avg").scalar_type() == at::kFloat) {
-    cover_noise(stack, adam, is_coarse ? kCoarseNoise : kFp32Noise);
+    cover_noise(stack, adam, is_coarse || stack.is_rounded ? kCoarseNoise : kFp32Noise);
   }
 }
 
@@ -148,14 +148,16 @@ const bool kRegistered = register_algorithm(
     "soap",
     {.state = {"exp_avg", "exp_avg_sq"},
      .by_dim = {"factor", "basis"},
-     .options = {"beta1", "beta2", "shampoo_beta", "eps", "correct_bias", "normalize_grads"}},
+     .options = {"beta1", "beta2", "shampoo_beta", "eps", "correct_bias", "normalize_grads"},
+     .refreshed = {"basis"}},
     soap<false>);
 
 const bool kRegisteredKl = register_algorithm(
     "kl_soap",
     {.state = {"exp_avg", "exp_avg_sq"},
      .by_dim = {"factor", "basis", "eigenvalues"},
-     .options = {"beta1", "beta2", "shampoo_beta", "eps", "correct_bias", "normalize_grads"}},
+     .options = {"beta1", "beta2", "shampoo_beta", "eps", "correct_bias", "normalize_grads"},
+     .refreshed = {"basis"}},
     soap<true>);
 
 }  // namespace

@@ -46,7 +46,9 @@ bool register_algorithm(const char* name, const Names& names,
                         kernels::Precision fastest) noexcept {
   const auto kept = [](auto list) { return std::vector<std::string>(list.begin(), list.end()); };
   const Algorithm algorithm{
-      {kept(names.state), kept(names.by_dim), kept(names.options)}, configure, fastest};
+      {kept(names.state), kept(names.by_dim), kept(names.options), kept(names.refreshed)},
+      configure,
+      fastest};
   return algorithms().emplace(name, algorithm).second;
 }
 
@@ -156,6 +158,7 @@ void Stack::rescale(const at::Tensor& x, const Scale& scale, const at::Tensor& o
 void Stack::try_refresh(at::TensorList targets,
                         c10::function_ref<std::vector<at::Tensor>()> refresh) const {
   const ScratchScope rarely(ScratchScope::kBorrow);
+  has_refreshed = true;
   std::vector<at::Tensor> fresh;
   try {
     fresh = refresh();

@@ -42,6 +42,7 @@ struct Signature {
   std::vector<std::string> state;   // the first is shaped like the gradient
   std::vector<std::string> by_dim;  // each is a tensor for each dimension, empty if it is not used
   std::vector<std::string> options;
+  std::vector<std::string> refreshed;  // the state that changes only in a step with `try_refresh`
 };
 
 struct Stack {
@@ -60,6 +61,8 @@ struct Stack {
   // them, must be the direction's norms.
   c10::function_ref<void(const at::Tensor&, const Scale&)> emit;
   c10::function_ref<at::Tensor()> failed_refreshes;
+  bool is_rounded;      // the state is stored in bf16 between steps
+  bool& has_refreshed;  // is set by `try_refresh`
 
   [[nodiscard]] bool refresh_due() const { return !seeds.empty(); }
   [[nodiscard]] int64_t members() const { return std::ssize(grads); }
@@ -122,6 +125,7 @@ struct Algorithm {
 
 struct Names {
   std::initializer_list<const char*> state, by_dim, options;
+  std::initializer_list<const char*> refreshed = {};
 };
 
 // Each algorithm's file calls this as the library loads.

@@ -6,6 +6,7 @@
 #include "ops/registration.h"
 #include "ops/steps/parts.h"
 #include "ops/steps/stack.h"
+#include "ops/steps/stored.h"
 #include "ops/tensors.h"
 
 namespace shardopt::ops::steps {
@@ -84,6 +85,7 @@ struct Call {
   const at::Tensor& counts;
   const at::Tensor& faults;
   at::IntArrayRef refreshes;
+  at::IntArrayRef rounding_seeds;
   std::optional<Descents> descents;
 
   void run(const Members& given) const {
@@ -118,8 +120,10 @@ struct Call {
     return steps;
   }
 
-  void run_present(const Members& stack) const {
-    const Range members = stack.members;
+  void run_present(const Members& stored) const {
+    const Range members = stored.members;
+    const WorkingState state(stored.tensors, algorithm.names);
+    const Members stack{members, state.tensors()};
     const at::Tensor& like = stack.tensors[0];
     at::TensorList own_grads = at::TensorList(grads).slice(members.begin, members.size());
     std::vector<at::Tensor> copies;
@@ -130,8 +134,21 @@ struct Call {
     const at::Tensor steps = count(own_grads, stack);
     bool reads = !batched || starting;
     for (int64_t i = members.begin; i < members.end; ++i) reads |= due(i);
-    if (!reads) return run_alike(stack, own_grads, steps, Stack::kSteady);
+    bool has_refreshed = false;
+    if (reads) {
+      run_by_step(stack, own_grads, steps, has_refreshed);
+    } else {
+      run_alike(stack, own_grads, steps, Stack::kSteady, has_refreshed);
+    }
+    const at::IntArrayRef seeds = rounding_seeds.empty()
+                                      ? rounding_seeds
+                                      : rounding_seeds.slice(members.begin, members.size());
+    state.store(seeds, steps, has_refreshed);
+  }
 
+  void run_by_step(const Members& stack, at::TensorList own_grads, const at::Tensor& steps,
+                   bool& has_refreshed) const {
+    const Range members = stack.members;
     const at::Tensor seen = steps.is_cpu() ? steps : steps.cpu();
     const auto step_of = [&](int64_t i) {
       return seen.const_data_ptr<int64_t>()[i - members.begin];
@@ -140,13 +157,13 @@ struct Call {
     for_each_run(members, key, [&](Range some) {
       stack.with(some, [&](const Members& own) {
         run_alike(own, own_grads.slice(some.begin - members.begin, some.size()),
-                  stack.part(steps, some), step_of(some.begin));
+                  stack.part(steps, some), step_of(some.begin), has_refreshed);
       });
     });
   }
 
   void run_alike(const Members& own, at::TensorList own_grads, const at::Tensor& steps,
-                 int64_t step_number) const {
+                 int64_t step_number, bool& has_refreshed) const {
     const Range members = own.members;
     bool emitted = false;
     const Stack* self = nullptr;
@@ -171,7 +188,9 @@ struct Call {
         due(members.begin) ? refreshes.slice(members.begin, members.size()) : at::IntArrayRef(),
         batched,
         emit,
-        failed_refreshes};
+        failed_refreshes,
+        !rounding_seeds.empty(),
+        has_refreshed};
     self = &stack;
     if (step_number != 0) step(stack);
     if (!emitted) deliver(members, own.tensors[0], stack.evaluate({.gain = NAN}));
@@ -195,7 +214,7 @@ struct Call {
 // `bare`, each stack is one matrix, with no leading dimension. The other lists have an entry for
 // each matrix: its gradient or None; where its update goes; its rows of `counts` and `faults`; and,
 // unless `refreshes` is empty, the seed of its refresh or −1. With an `lr` the `outs` are weights,
-// and descend.
+// and descend. If the state is in bf16, each matrix has one of the `rounding_seeds`.
 //
 // A `batched` call never waits for the device, unless a refresh is due or it is `starting`: some
 // matrix has not yet reached the step from which the algorithm is steady.
@@ -205,8 +224,8 @@ void step_matrices_(const std::string& name, const Options::Values& options,
                     const at::Tensor& counts, const at::Tensor& faults, at::IntArrayRef refreshes,
                     std::optional<double> lr, const MaybeTensor& device_lr, double decay,
                     at::IntArrayRef steps, at::IntArrayRef places, const MaybeTensor& elapsed,
-                    bool cautious, const MaybeTensor& alarms, at::IntArrayRef alarm_rows,
-                    bool bare) {
+                    bool cautious, const MaybeTensor& alarms, at::IntArrayRef alarm_rows, bool bare,
+                    at::IntArrayRef rounding_seeds) {
   const Algorithm& algorithm = algorithm_named(name);
   Call call{algorithm,
             algorithm.configure(Options(options)),
@@ -219,6 +238,7 @@ void step_matrices_(const std::string& name, const Options::Values& options,
             counts,
             faults,
             refreshes,
+            rounding_seeds,
             {}};
   for (const MaybeTensor& grad : grads.vec()) call.grads.push_back(grad.value_or(at::Tensor()));
   if (lr)
@@ -266,7 +286,7 @@ TORCH_LIBRARY_FRAGMENT(shardopt_local, library) {
       "Tensor(d!) faults, int[] refreshes, float? lr=None, Tensor? device_lr=None, float decay=0, "
       "int[] steps=[], "
       "int[] places=[], Tensor? elapsed=None, bool cautious=False, Tensor(e!)? alarms=None, int[] "
-      "alarm_rows=[], bool bare=False) -> ()");
+      "alarm_rows=[], bool bare=False, int[] rounding_seeds=[]) -> ()");
   library.def("algorithm_signature(str algorithm) -> (str[] state, str[] by_dim, str[] options)",
               algorithm_signature);
 }

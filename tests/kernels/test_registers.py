@@ -49,5 +49,6 @@ def test_every_kernel_moves_128_bits_at_a_time(source):
     for kernel in compiled(source, "sm_90")[0]:
         name = kernel.partition("(")[0]
         if not NOT_STREAMING.search(name):
-            assert re.search(rf"\bld{wide}", kernel), name
-            assert "norms" in name or re.search(rf"\bst{wide}", kernel), name
+            # The rows of a stored triangle start anywhere, so only its square moves so.
+            assert "UnpackPass" in name or re.search(rf"\bld{wide}", kernel), name
+            assert "norms" in name or "PackPass" in name or re.search(rf"\bst{wide}", kernel), name

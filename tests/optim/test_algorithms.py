@@ -124,9 +124,9 @@ def test_refreshes_follow_the_schedule(cls, option, value, refreshed):
 @pytest.mark.parametrize(
     ("options", "shapes"),
     [
-        ({}, [(4, 4), (9, 9)]),
-        ({"max_size_triangular": 8}, [(4, 4), (9,)]),
-        ({"memory_save_mode": "one_diag"}, [(4, 4), (9,)]),
+        ({}, [(10,), (45,)]),  # the entries of each triangle
+        ({"max_size_triangular": 8}, [(10,), (9,)]),
+        ({"memory_save_mode": "one_diag"}, [(10,), (9,)]),
         ({"memory_save_mode": "all_diag"}, [(4,), (9,)]),
     ],
 )

@@ -37,7 +37,11 @@ using AnyJob = JobOf<
     DescentPass<Fp16, float>, DescentPass<Fp16, Bf16>, DescentPass<Fp16, Fp16>,
     AdamWPass<double, double>,
     AdamWPass<float, float>, AdamWPass<Bf16, float>, AdamWPass<Bf16, Bf16>,
-    AdamWPass<Fp16, float>, AdamWPass<Fp16, Fp16>>;
+    AdamWPass<Fp16, float>, AdamWPass<Fp16, Fp16>,
+    NarrowAdamWPass<float, float>, NarrowAdamWPass<Bf16, float>, NarrowAdamWPass<Bf16, Bf16>,
+    NarrowAdamWPass<Fp16, float>, NarrowAdamWPass<Fp16, Fp16>,
+    RoundPass, PackPass<double>, PackPass<float>,
+    UnpackPass<double>, UnpackPass<float>, UnpackPass<Bf16>>;
 // clang-format on
 
 // Backend::squared_norms sums this many entries at a time, whatever the device or thread count.

@@ -8,19 +8,10 @@
 #include <limits>
 
 #include "kernels/common/passes/moments.h"
+#include "kernels/common/passes/storage.h"
 #include "kernels/common/tiles.h"
 
 namespace shardopt::kernels {
-
-constexpr uint64_t kSplitMixStride = 0x9e3779b97f4a7c15U;
-
-// The `index`-th number of SplitMix64 (Steele, Lea and Flood 2014): any one costs the same.
-SHARDOPT_ELEMENTWISE uint64_t random_bits(uint64_t seed, uint64_t index) {
-  uint64_t bits = seed + ((index + 1) * kSplitMixStride);
-  bits = (bits ^ (bits >> 30U)) * 0xbf58476d1ce4e5b9U;
-  bits = (bits ^ (bits >> 27U)) * 0x94d049bb133111ebU;
-  return bits ^ (bits >> 31U);
-}
 
 template <class T>
 SHARDOPT_ELEMENTWISE void store_weight(T& weight, T value, uint64_t /*random*/) {
@@ -29,10 +20,7 @@ SHARDOPT_ELEMENTWISE void store_weight(T& weight, T value, uint64_t /*random*/) 
 
 // Rounds up or down, with the odds that make the mean exact.
 SHARDOPT_ELEMENTWISE void store_weight(Bf16& weight, float value, uint64_t random) {
-  uint32_t bits = 0;
-  memcpy(&bits, &value, sizeof bits);
-  if (std::isnan(value)) bits = 0x7fc00000U;  // a GPU's NaN is all ones, and would carry to −0
-  weight.x = (bits + static_cast<uint32_t>(random >> 48U)) >> 16U;
+  round_randomly(weight, value, static_cast<uint32_t>(random >> 48U));
 }
 
 // The same. Below 2⁻¹⁴ fp16's spacing stays as it is there, so cutting off bits would not do.
@@ -160,6 +148,37 @@ struct AdamWPass {
       settle(v);
       settle(outcome);
       return outcome + descend(col, weight, skips ? T{NAN} : direction);
+    };
+  }
+};
+
+// The same with its moments in bf16. Their rounding depends on what a 16-bit weight's does.
+template <class W, class G>
+struct NarrowAdamWPass {
+  static constexpr bool kHasOutcome = true;
+
+  Descent<W> descent;
+  Rows<const G> grad;
+  Rows<Bf16> exp_avg, exp_avg_sq;
+  AdamOptions options;
+  int64_t* skipped;
+
+  [[nodiscard]] constexpr auto operands() const {
+    return std::tuple(descent.weight, grad, exp_avg, exp_avg_sq);
+  }
+  [[nodiscard]] SHARDOPT_ELEMENTWISE auto line(int64_t row) const {
+    const uint64_t place = descent.first_place + (row * descent.place_stride);
+    const uint64_t key = random_bits(~descent.seed, descent.scalars.step()) + place;
+    return [wide = AdamWPass<W, G>{descent, {}, {}, {}, options, nullptr}.line(row),
+            key = static_cast<uint32_t>(key)](int64_t col, W& weight, const G& g, Bf16& stored_m,
+                                              Bf16& stored_v) {
+      float m = stored_m;
+      float v = stored_v;
+      const int outcome = wide(col, weight, g, m, v);
+      const uint32_t random = scrambled(key + static_cast<uint32_t>(col));
+      round_randomly(stored_m, m, random >> 16U);
+      round_randomly(stored_v, v, random & 0xffffU);
+      return outcome;
     };
   }
 };

@@ -103,6 +103,10 @@ class Algorithm:
     def complete_options(self, group: Group) -> None:
         """Fixes those that follow from others, when the group is added."""
 
+    def triangles(self, shape: Shape, options: Options) -> Mapping[str, str]:
+        """The factors that are stored as triangles: each is `forms.UPPER` or `forms.SYMMETRIC`."""
+        return {}
+
     def schedule(self, options: Options) -> Schedule:
         return Schedule()
 

@@ -1,12 +1,13 @@
 """What an algorithm is given in one call: whole matrices, their state, and where updates go."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
 from shardopt.distributed.boxes import Shape
 from shardopt.distributed.weights import is_rounded
+from shardopt.optim.forms import Form
 from shardopt.optim.options import Options
 
 STEPS, SKIPS, FAILED_REFRESHES = range(3)  # the columns of `counts`
@@ -19,7 +20,7 @@ class Stack(NamedTuple):
 
     members: range
     shape: Shape
-    names: Sequence[str]  # of those tensors
+    forms: Mapping[str, Form]  # of those tensors, by name
 
 
 class Descent(NamedTuple):
@@ -61,3 +62,4 @@ class Batch(NamedTuple):
     refresh_seeds: list[int]  # or NO_REFRESH. It is empty if none is due.
     seed_of: Callable[[int], int]  # a matrix's, for this step
     labels: Sequence[str]
+    rounding_seeds: Sequence[int] = ()  # if the state is stored in bf16

@@ -37,6 +37,7 @@ class SharedOptions(TypedDict, total=False):
     per_head: bool
     cautious_weight_decay: bool
     communication_dtype: torch.dtype | None
+    state_dtype: torch.dtype | None
 
 
 def defaults_for(algorithm: Algorithm, given: Options) -> Group:
@@ -96,6 +97,7 @@ class MatrixOptimizer(ShardedOptimizer):
         per_head: bool = False,
         cautious_weight_decay: bool = False,
         communication_dtype: torch.dtype | None = None,
+        state_dtype: torch.dtype | None = None,
         **options: Any,
     ) -> None:
         rates = {"lr": lr, "weight_decay": weight_decay}
@@ -108,6 +110,8 @@ class MatrixOptimizer(ShardedOptimizer):
             defaults["cautious_weight_decay"] = cautious_weight_decay
         if communication_dtype is not None:
             defaults["communication_dtype"] = communication_dtype
+        if state_dtype is not None:
+            defaults["state_dtype"] = state_dtype
         self.algorithm, self.update_rule = algorithm.name, algorithm
         engine = MatrixEngine(algorithm)
         engine.admit_group(defaults | {"unscheduled_lr": 1.0})

@@ -65,6 +65,16 @@ class _Members:
         state = {name: tensor[run] for name, tensor in self.state.items()}
         return _Members(self.batch, self.places[run], self.shape, state)
 
+    def step_stored(self, maths: Maths) -> None:
+        """State that is stored in bf16 is widened for the step, and then rounded back."""
+        if not (seeds := self.batch.rounding_seeds[self.span]):
+            self.step(maths)
+            return
+        wide = {name: tensor.float() for name, tensor in self.state.items()}
+        _Members(self.batch, self.places, self.shape, wide).step(maths)
+        steps = self.batch.counts[self.span, STEPS].contiguous()
+        OPS.round_state_(list(self.state.values()), list(wide.values()), seeds, steps)
+
     def step(self, maths: Maths) -> None:
         grad, counts = self._gather(), self.batch.counts[self.span]
         usable = torch.linalg.vector_norm(grad.flatten(1), dim=1).square_().isfinite()
@@ -167,7 +177,7 @@ def _shaped_like(stacked: Tensor, parts: list[Tensor]) -> list[Tensor]:
 def step_in_python(maths: Maths, batch: Batch) -> None:
     tensors = iter(batch.state)
     for stack in batch.stacks:
-        state = {name: next(tensors) for name in stack.names}
+        state = {name: next(tensors) for name in stack.forms}
         members = _Members(batch, stack.members, stack.shape, state)
         for run in _runs(batch.grads[place] is not None for place in stack.members):
-            members.part(run).step(maths)
+            members.part(run).step_stored(maths)

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from typing import Annotated, Any
 
+import torch
 from torch import Tensor
 
 from shardopt.distributed.boxes import Shape
 from shardopt.optim.algorithm import Cutting
 from shardopt.optim.algorithms.fused import check_sides
+from shardopt.optim.forms import SYMMETRIC
 from shardopt.optim.options import STRUCTURAL, CommonOptions, Rule, count, scheduled
 
 # The FLOPs of a large product that take as long as these do, measured on a CPU.
@@ -51,6 +53,13 @@ def tensors(shape: Shape, options: FactorOptions, derived: str) -> dict[str, Sha
     }
     check_sides(own, shapes, "max_precond_dim")
     return shapes
+
+
+def triangles(shape: Shape, options: Any) -> dict[str, str]:
+    """Rounding would swamp a factor's small eigenvalues. Its triangle in fp32 is as small."""
+    if options.get("state_dtype") != torch.bfloat16:
+        return {}
+    return {f"factor_{dim}": SYMMETRIC for dim, side in enumerate(sides(shape, options)) if side}
 
 
 def start_as_identities(state: dict[str, Tensor], derived: str) -> None:

@@ -102,4 +102,5 @@ class FusedAlgorithm(Algorithm):
             *(batch.batched, batch.starting, batch.grads, batch.outs),
             *(batch.state, batch.counts, batch.faults, batch.refresh_seeds, *(batch.descent or ())),
             bare=not batch.batched,
+            rounding_seeds=batch.rounding_seeds,
         )

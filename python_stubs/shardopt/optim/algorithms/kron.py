@@ -9,6 +9,7 @@ from typing_extensions import Unpack
 from shardopt.distributed.boxes import Shape
 from shardopt.optim.algorithm import Cost, Cutting
 from shardopt.optim.algorithms.fused import FusedAlgorithm, check_sides
+from shardopt.optim.forms import UPPER
 from shardopt.optim.matrix_optimizer import MatrixOptimizer, SharedOptions
 from shardopt.optim.options import (
     DECAY,
@@ -76,6 +77,9 @@ class KronAlgorithm(FusedAlgorithm):
             shapes[f"factor_{dim}"] = (size, size) if dim in triangular else (size,)
         check_sides([shape[dim] for dim in triangular], shapes, "max_size_triangular")
         return shapes
+
+    def triangles(self, shape: Shape, options: Any) -> dict[str, str]:
+        return {f"factor_{dim}": UPPER for dim in _triangular_dims(shape, options)}
 
     def initialize(self, state: dict[str, Tensor], options: Any) -> None:
         dims = state["exp_avg"].ndim - 1

@@ -42,6 +42,9 @@ class ShampooAlgorithm(FusedAlgorithm):
         moments = {"exp_avg": shape, "exp_avg_sq": shape if options["grafting"] else (0,)}
         return moments | factors.tensors(shape, options, "root")
 
+    def triangles(self, shape: Shape, options: Any) -> dict[str, str]:
+        return factors.triangles(shape, options)
+
     def initialize(self, state: dict[str, Tensor], options: Any) -> None:
         factors.start_as_identities(state, "root")
 

@@ -49,6 +49,9 @@ class SoapAlgorithm(FusedAlgorithm):
             shapes |= {f"eigenvalues_{d}": (n,) for d, n in enumerate(_whitened(shape, options))}
         return shapes
 
+    def triangles(self, shape: Shape, options: Any) -> dict[str, str]:
+        return factors.triangles(shape, options)
+
     def initialize(self, state: dict[str, Tensor], options: Any) -> None:
         factors.start_as_identities(state, "basis")
 

@@ -19,6 +19,10 @@ from shardopt.optim.options import Group
 from shardopt.optim.parameters.groups import changes, group_options, snapshot
 from shardopt.optim.plan import Plan, is_elsewhere
 
+# A dtype is saved by its name, since PyTorch cannot gather or offload a state dict that holds one.
+DTYPE_OPTIONS = ("state_dtype", "communication_dtype")
+DTYPES = {str(dtype): dtype for dtype in (torch.float32, torch.bfloat16)}
+
 
 def _is_code(option: Any) -> bool:
     """Or else an instance of a library's own class, which a `weights_only` load would refuse."""
@@ -26,7 +30,8 @@ def _is_code(option: Any) -> bool:
 
 
 def _saved_options(group: Group) -> Group:
-    return {n: NOT_SAVED if _is_code(v) else copied(v) for n, v in group.items() if n != "params"}
+    saved = {n: NOT_SAVED if _is_code(v) else copied(v) for n, v in group.items() if n != "params"}
+    return saved | {n: str(group[n]) for n in DTYPE_OPTIONS if group.get(n) in DTYPES.values()}
 
 
 def _extras(context: Context) -> dict[Any, Any]:
@@ -69,7 +74,8 @@ def _taken(options: Group, kept: Sequence[str]) -> Group:
     def is_saved(value: Any) -> bool:
         return not any(isinstance(own, str) and own == NOT_SAVED for own in tree_leaves(value))
 
-    return {n: v for n, v in group_options(options).items() if n not in kept and is_saved(v)}
+    taken = {n: v for n, v in group_options(options).items() if n not in kept and is_saved(v)}
+    return taken | {n: DTYPES.get(str(taken[n]), taken[n]) for n in DTYPE_OPTIONS if n in taken}
 
 
 def check_options(engine: Engine, groups: Sequence[Group], saved: Mapping[int, Group]) -> None:

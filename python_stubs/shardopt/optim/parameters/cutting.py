@@ -3,9 +3,11 @@
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
+
+import torch
 
 from shardopt.distributed import boxes
 from shardopt.distributed.boxes import Box, Shape
@@ -14,6 +16,7 @@ from shardopt.distributed.plan import Unit
 from shardopt.distributed.stripes import Stripes
 from shardopt.distributed.weights import Weight
 from shardopt.optim.algorithm import Algorithm, Cost, Cutting
+from shardopt.optim.forms import SYMMETRIC, Form, stored_dtype
 from shardopt.optim.options import Options, Rule, count
 
 # The FLOPs of a large product that take as long as the passes over one entry, measured on a CPU.
@@ -37,6 +40,7 @@ class Matrix(NamedTuple):
     shape: Shape
     state: dict[str, Shape]
     cost: Cost
+    forms: dict[str, Form]  # in which that state is stored
 
 
 class Part(NamedTuple):
@@ -152,27 +156,40 @@ def state_shapes(algorithm: Algorithm, shape: Shape, options: Options) -> dict[s
     return shapes
 
 
-def _matrix(algorithm: Algorithm, shape: Shape, options: Options) -> Matrix:
+def _forms(
+    state: Mapping[str, Shape], triangles: Mapping[str, str], dtype: torch.dtype
+) -> dict[str, Form]:
+    wide = torch.promote_types(dtype, torch.float32)
+    return {
+        name: Form(shape, wide if triangles.get(name) == SYMMETRIC else dtype, triangles.get(name))
+        for name, shape in state.items()
+    }
+
+
+def _matrix(algorithm: Algorithm, shape: Shape, options: Options, dtype: torch.dtype) -> Matrix:
     state, cost = state_shapes(algorithm, shape, options), algorithm.cost(shape, options)
     step, refresh, _ = cost if isinstance(cost, Cost) else Cost(float(cost))
     interval = (algorithm.schedule(options).fixed_interval or TYPICAL_INTERVAL) if refresh else 1
-    return Matrix(shape, state, Cost(step + PASSES_PER_ENTRY * math.prod(shape), refresh, interval))
+    cost = Cost(step + PASSES_PER_ENTRY * math.prod(shape), refresh, interval)
+    triangles = algorithm.triangles(shape, options) if algorithm.is_fused else {}
+    return Matrix(shape, state, cost, _forms(state, triangles, dtype))
 
 
 def cut(weight: Weight, algorithm: Algorithm, options: Options) -> dict[Unit, Matrix]:
     """Nothing for a weight that goes to AdamW."""
-    cutting = algorithm.cutting(options)
+    cutting, dtype = algorithm.cutting(options), stored_dtype(weight, options)
     try:
         parts = _boxes(weight.shape, options, cutting)
         matrices = {
-            size: _matrix(algorithm, _matrix_shape(box, options["batch_dims"], cutting), options)
+            size: _matrix(
+                algorithm, _matrix_shape(box, options["batch_dims"], cutting), options, dtype
+            )
             for size, box in {box.size: box for box in parts}.items()
         }
     except ValueError as error:
         raise ValueError(f"{weight.label} {error}") from None
-    itemsize = weight.state_dtype.itemsize
-    nbytes = {s: itemsize * sum(map(math.prod, m.state.values())) for s, m in matrices.items()}
     unit = functools.partial(Unit, rounding=rounding_of(weight, options.get("communication_dtype")))
+    nbytes = {s: sum(form.nbytes for form in m.forms.values()) for s, m in matrices.items()}
     return {
         unit(weight, box, matrices[box.size].cost.mean, nbytes[box.size]): matrices[box.size]
         for box in parts

@@ -60,14 +60,14 @@ class Call:
     def _add_stack(self, pool: Pool, first: int, members: int | None, store: Store) -> None:
         start = self.stacks[-1].members.stop if self.stacks else 0
         places = range(start, start + (members or 1))
-        self.stacks.append(Stack(places, pool.matrix.shape, list(pool.matrix.state)))
-        for name, shape in pool.matrix.state.items():
+        self.stacks.append(Stack(places, pool.matrix.shape, pool.matrix.forms))
+        for name, form in pool.matrix.forms.items():
             column, position = pool.columns.get(name), len(self._indices)
             self._indices.append(store.index_of(column) if column else 0)
             if column is None:
-                size = shape if members is None else (members, *shape)
+                size = form.shape if members is None else (members, *form.shape)
                 self._empties[position] = torch.empty(
-                    size, dtype=self.kind.dtype, device=self.kind.device
+                    size, dtype=form.dtype, device=self.kind.device
                 )
             elif members is not None or column.members > 1:
                 self._windows[position] = column.window(first, members)

@@ -73,6 +73,7 @@ class Targets:
         self._values = [clocks[weight].values for weight, _ in boxes]
         self.alarm_rows = [alarm_rows[weight] for weight, _ in boxes]
         self._places: tuple[str, list[int]] | None = None  # with the seed that they are for
+        self._rounding_seeds: tuple[str, list[int]] | None = None  # the same
 
     def steps(self) -> list[int]:
         return list(map(STEP, self._values))
@@ -87,6 +88,13 @@ class Targets:
                     places += [own, *box.first_and_strides(weight.shape)]
             self._places = repr(seed), places
         return self._places[1]
+
+    def rounding_seeds(self, seed: int) -> list[int]:
+        """For the state of the matrices that the boxes are. The kernels mix in the step."""
+        if self._rounding_seeds is None or self._rounding_seeds[0] != repr(seed):
+            places = ((self._clocks[weight].stream, box.start) for weight, box in self._boxes)
+            self._rounding_seeds = repr(seed), [seed_for("state", seed, *own) for own in places]
+        return self._rounding_seeds[1]
 
 
 class Elementwise(NamedTuple):

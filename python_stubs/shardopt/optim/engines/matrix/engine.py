@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -35,6 +36,7 @@ from shardopt.optim.engines.matrix.step import Agenda, History, Step, cannot_cap
 from shardopt.optim.engines.matrix.store import Store
 from shardopt.optim.engines.matrix.variants import Variant, variant_of
 from shardopt.optim.engines.protocol import Context, Counts, Gradients, Placement
+from shardopt.optim.forms import stored_dtype
 from shardopt.optim.options import Group
 from shardopt.optim.parameters.cutting import Matrix, cut
 
@@ -59,7 +61,7 @@ class MatrixEngine:
     def __init__(self, algorithm: Algorithm) -> None:
         self.algorithm = algorithm
         self.roster = Roster(channels=1)
-        self.structural: Sequence[str] = (*structural_names(algorithm), "use_muon")
+        self.structural: Sequence[str] = (*structural_names(algorithm), "use_muon", "state_dtype")
         self.counters: Mapping[str, type] = {
             "step": int,
             "since_refresh": int,
@@ -135,12 +137,13 @@ class MatrixEngine:
         self, weight: Weight, index: int, options: Group, matrices: dict[Unit, Matrix]
     ) -> None:
         structure = structure_of(self.algorithm, options) if matrices else {"algorithm": "adamw"}
+        stored = stored_dtype(weight, options)
         self._records[weight] = Record(
-            Kind(index, weight.device, weight.state_dtype),
+            Kind(index, weight.device, weight.state_dtype, stored == torch.bfloat16),
             structure | {"shape": weight.shape},
             matrices,
             layout.segments_of(weight, self.roster.owned(weight)),
-            None if matrices else layout.moments_of(weight),
+            None if matrices else layout.moments_of(weight, stored),
             Clock(weight, refreshes=bool(matrices)),
         )
 
@@ -279,7 +282,10 @@ class MatrixEngine:
         return self._records[weight].identity
 
     def _sharded(self, weight: Weight, state: entries.State | None) -> dict[str, ShardedState]:
-        """AdamW's moments have the weight's shape. Matrices' tensors lie end to end, flattened."""
+        """AdamW's moments have the weight's shape. Matrices' tensors lie end to end, flattened.
+
+        Triangles come as squares, which are copies on the host.
+        """
         record = self._records[weight]
         names = self._store.names[weight]
         entry = None if state is None else {n: entries.get(state, weight, n) for n in names}
@@ -295,11 +301,29 @@ class MatrixEngine:
             for _, suffix, units in record.segments if entry else ():
                 if entry and boxes[units[0]].numel:
                     rows = entry[name + suffix].view(len(units), -1)
+                    if (form := record.matrices[units[0]].forms.get(name)) and form.triangle:
+                        rows = form.unpacked(rows if rows.is_meta else rows.cpu()).flatten(1)
                     local |= {boxes[unit]: row for unit, row in zip(units, rows, strict=True)}
             owners = {box: [unit.owner] for unit, box in boxes.items() if box.numel}
             dtype = torch.int64 if name == "counts" else weight.state_dtype
             states[name] = ShardedState((length,), dtype, owners, local)
         return states
+
+    def _pack(
+        self, weight: Weight, given: Mapping[str, ShardedState], state: entries.State
+    ) -> None:
+        """Stores the triangles of the squares that `_sharded` gave."""
+        record = self._records[weight]
+        squares = {name: iter(own.local.values()) for name, own in given.items()}
+        for _, suffix, units in record.segments:
+            for name, form in record.matrices[units[0]].forms.items():
+                if not all(form.shape):
+                    continue
+                own = list(islice(squares[name], len(units)))
+                if form.triangle:
+                    rows = entries.get(state, weight, name + suffix).view(len(units), -1)
+                    for row, square in zip(rows, own, strict=True):
+                        row.copy_(form.packed(square.view(form.shape)))
 
     def _sharded_moment(
         self, weight: Weight, moments: Moments, name: str, entry: Entry | None
@@ -346,12 +370,14 @@ class MatrixEngine:
         for weight in saved:
             self._store.drop_foreign(state, weight)
         self._restore(context)
+        targets = {weight: self._sharded(weight, state) for weight in saved}
         checkpoint.restore(
             (weight, entry[name], sharded)
             for weight, (_, entry) in saved.items()
-            for name, sharded in self._sharded(weight, state).items()
+            for name, sharded in targets[weight].items()
         )
         for weight, (header, _) in saved.items():
+            self._pack(weight, targets.pop(weight), state)
             record = self._records[weight]
             record.clock.step, record.clock.since_refresh = header["step"], header["since_refresh"]
             record.clock.stream = header["stream"]

@@ -36,6 +36,7 @@ class RareOptions(TypedDict, total=False):
     use_muon: Annotated[bool, one_of(False, True)]
     cautious_weight_decay: Annotated[bool, one_of(False, True)]
     communication_dtype: Annotated[torch.dtype | None, one_of(None, torch.bfloat16, torch.float32)]
+    state_dtype: Annotated[torch.dtype | None, one_of(None, torch.float32, torch.bfloat16)]
     adamw_lr: Annotated[float | Tensor | None, optional(NON_NEGATIVE)]
     # The group's `lr` at which `adamw_lr` and the rules' rates hold as they were given.
     unscheduled_lr: Annotated[float, POSITIVE]
@@ -103,6 +104,7 @@ class Structure:
     def __init__(self, algorithm: Algorithm, group: Group, overrides: Group, label: str) -> None:
         self.algorithm, self.overrides, self.label = algorithm, overrides, label
         self.options = {"num_heads": None} | structure_of(algorithm, group)
+        self.options["state_dtype"] = group.get("state_dtype")
         self.cutting = algorithm.cutting(group | overrides)
         self.shapes: dict[Shape, tuple[str, dict[str, Shape]]] = {}
 

@@ -19,12 +19,17 @@ from shardopt.distributed.boxes import Box, Shape
 from shardopt.distributed.plan import Unit
 from shardopt.distributed.routes import UNIT_ALIGNMENT, aligned
 from shardopt.distributed.weights import Weight
+from shardopt.optim.forms import Form
 from shardopt.optim.parameters.cutting import Matrix
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 # The most that one tensor of a stack holds: six factors of side 8,192. A refresh is many small
 # launches for each stack, so a GPU wants few stacks.
 STACK_BYTES = 3 * 2**29
+# State in bf16 is widened a stack at a time. So that this does not cost what was saved, equal
+# matrices make this many stacks, unless those would hold less than the bytes below.
+NARROW_STACKS = 4
+LEAST_NARROW_STACK_BYTES = 2**20
 
 
 class Kind(NamedTuple):
@@ -32,7 +37,8 @@ class Kind(NamedTuple):
 
     group: int  # of the engine's variants
     device: torch.device
-    dtype: torch.dtype
+    dtype: torch.dtype  # that is computed in
+    is_narrow: bool = False  # its state is stored in bf16
 
 
 class Place(NamedTuple):
@@ -53,6 +59,7 @@ class Column:
     device: torch.device
     places: list[Place]
     padded: bool = False  # so that each member is aligned alike, as in the exchange
+    form: Form | None = None  # of a matrix's tensor
     pitch: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -122,10 +129,13 @@ def segments_of(weight: Weight, owned: Iterable[Unit]) -> list[Segment]:
     return [Segment(weight, _suffix(i), units) for i, units in enumerate(by_size.values())]
 
 
-def _pools(matrix: Matrix, kind: Kind, alike: Iterable[Segment], limit: int) -> Iterator[Pool]:
+def _pools(matrix: Matrix, kind: Kind, alike: Sequence[Segment], limit: int) -> Iterator[Pool]:
     # The largest may be a factor, and a refresh needs several times that.
     largest = max(map(math.prod, (matrix.shape, *matrix.state.values())))
     size = max(1, limit // (largest * kind.dtype.itemsize))
+    if kind.is_narrow:
+        share = sum(len(segment.units) for segment in alike) // NARROW_STACKS
+        size = min(size, max(1, share, LEAST_NARROW_STACK_BYTES // (largest * kind.dtype.itemsize)))
     runs: list[list[Segment]] = []
     room = 0
     for segment in alike:
@@ -136,9 +146,11 @@ def _pools(matrix: Matrix, kind: Kind, alike: Iterable[Segment], limit: int) -> 
         room -= len(segment.units)
     for run in runs:
         columns = {
-            name: Column(shape, kind.dtype, kind.device, _places(run, name), padded=size == 1)
-            for name, shape in matrix.state.items()
-            if all(shape)
+            name: Column(
+                form.stored_shape, form.dtype, kind.device, _places(run, name), size == 1, form
+            )
+            for name, form in matrix.forms.items()
+            if all(form.shape)
         }
         yield Pool(matrix, kind, run, size, columns)
 
@@ -159,12 +171,12 @@ def shelve(
     return Shelf(kind, pools, Column((3,), torch.int64, kind.device, _places(ordered, "counts")))
 
 
-def moments_of(weight: Weight) -> Moments:
+def moments_of(weight: Weight, stored: torch.dtype) -> Moments:
     def column(name: str, shape: Shape, dtype: torch.dtype) -> Column:
         return Column(shape, dtype, weight.device, [Place(weight, name, 0, 1)])
 
     pieces = [
-        {name: column(name + _suffix(i), piece.box.size, weight.state_dtype) for name in MOMENTS}
+        {name: column(name + _suffix(i), piece.box.size, stored) for name in MOMENTS}
         for i, piece in enumerate(weight.pieces)
     ]
     return Moments(pieces, column("skipped_entries", (), torch.int64))

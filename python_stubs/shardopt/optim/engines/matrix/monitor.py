@@ -7,7 +7,7 @@ steps that wait for it anyway.
 import itertools
 import math
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -49,7 +49,7 @@ class Alarms:
 def _stacks_of(batch: Batch, bare: bool) -> Iterator[tuple[Stack, State]]:
     tensors = iter(batch.state)
     for stack in batch.stacks:
-        yield stack, {name: next(tensors)[None] if bare else next(tensors) for name in stack.names}
+        yield stack, {name: next(tensors)[None] if bare else next(tensors) for name in stack.forms}
 
 
 def _finite_members(stacked: Tensor) -> list[bool]:
@@ -59,18 +59,19 @@ def _finite_members(stacked: Tensor) -> list[bool]:
     return list(map(math.isfinite, peaks.tolist()))
 
 
-def _fresh(like: Mapping[str, Tensor], algorithm: Algorithm, options: Options) -> State:
+def _fresh(stack: Stack, like: State, algorithm: Algorithm, options: Options) -> State:
     """For a stack of one."""
-    state = {name: tensor.new_zeros(1, *tensor.shape[1:]) for name, tensor in like.items()}
+    forms = stack.forms.items()
+    state = {name: like[name].new_zeros(1, *f.shape, dtype=f.wide_dtype) for name, f in forms}
     algorithm.initialize(state, options)
-    return state
+    return {name: form.packed(state[name]) for name, form in forms}
 
 
-def _poisoned(state: State, algorithm: Algorithm, options: Options) -> set[int]:
+def _poisoned(stack: Stack, state: State, algorithm: Algorithm, options: Options) -> set[int]:
     """The members with a tensor that is not finite, unless it starts so, as a minimum may."""
     finite = {name: _finite_members(tensor) for name, tensor in state.items()}
     names = [name for name, flags in finite.items() if not all(flags)]
-    fresh = _fresh(state, algorithm, options) if names else {}
+    fresh = _fresh(stack, state, algorithm, options) if names else {}
     checked = (finite[name] for name in names if fresh[name].isfinite().all())
     return {member for flags in checked for member, flag in enumerate(flags) if not flag}
 
@@ -118,11 +119,11 @@ class Monitor:
             own = [(m, index) for m, index in enumerate(stack.members) if index in examined]
             if not own or not any(tensor.numel() for tensor in state.values()):
                 continue
-            poisoned = _poisoned(state, algorithm, batch.options)
+            poisoned = _poisoned(stack, state, algorithm, batch.options)
             for member, index in own:
                 if member not in poisoned and streaks[index] < algorithm.patience:
                     continue
-                fresh = _fresh(state, algorithm, batch.options)
+                fresh = _fresh(stack, state, algorithm, batch.options)
                 for name, tensor in state.items():
                     tensor[member].copy_(fresh[name][0])
                 self.faults[index, DROPPED_IN_A_ROW].zero_()

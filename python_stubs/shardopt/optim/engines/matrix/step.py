@@ -234,7 +234,8 @@ class Step:
                 states[3 * index + 2] = torch.empty_like(states[3 * index + 2])
             elif grads[index] is None:
                 grads[index] = torch.zeros_like(values[index])
-        group, descent = self.groups[kind.group], self._descent(kind, pieces.targets)
+        group = self.groups[kind.group]
+        descent = self._descent(kind, pieces.targets, kind.is_narrow)
         OPS.adamw_(values, grads, states, *group["betas"], group["eps"], *descent)
 
     def _call(
@@ -255,6 +256,9 @@ class Step:
         state = call.stacks, call.state(self.tensors), counts, call.monitor.faults
         flags = call.batched, starting
         batch = Batch(*state, grads, outs, descent, group, *flags, seeds, seed_of, call.labels)
+        if call.kind.is_narrow:
+            targets = self.cohorts.targets_of(call)
+            batch = batch._replace(rounding_seeds=targets.rounding_seeds(group["seed"]))
         self.agenda.algorithm.step_batch(batch)
         if not call.batched or starting or seeds or self.is_time:
             call.review(self.agenda.algorithm, batch, self.is_time)

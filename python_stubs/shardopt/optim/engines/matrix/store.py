@@ -30,11 +30,17 @@ def _unusable(key: Key, cause: str) -> ValueError:
     )
 
 
+def _is_unpacked(tensor: Tensor, column: Column, place: Place) -> bool:
+    """A factor that is stored as a triangle may be given as a square."""
+    form, members = column.form, (place.members,) if place.members > 1 else ()
+    return form is not None and bool(form.triangle) and tensor.shape == (*members, *form.shape)
+
+
 def _fault(value: Any, column: Column, place: Place) -> str | None:
     if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_nested:
         return f"is {type(value).__name__}, not a dense tensor"
     tensor, shape = local_of(value), column.window_of(place)[0]
-    if tensor.shape != shape:
+    if tensor.shape != shape and not _is_unpacked(tensor, column, place):
         return f"has the shape {tuple(tensor.shape)} on this rank, not {shape}"
     if column.device.type == "meta":
         return None
@@ -44,6 +50,8 @@ def _fault(value: Any, column: Column, place: Place) -> str | None:
 
 def _serves_as_it_is(value: Any, column: Column) -> bool:
     if len(column.places) > 1 or type(value) is not Tensor or value.is_inference():
+        return False
+    if value.shape != column.window_of(column.places[0])[0]:
         return False
     if value.is_neg() or fault_of(value, written=True):
         return False
@@ -200,7 +208,8 @@ class Store:
         fresh = [memory.as_strided(*column.window_of(place)).data for place in column.places]
         given = {i: local_of(value) for i, value in enumerate(values) if value is not None}
         for index, value in given.items():
-            fresh[index].copy_(value)
+            form = column.form if _is_unpacked(value, column, column.places[index]) else None
+            fresh[index].copy_(form.packed(value) if form else value)
         devices.record_use(given.values())
         if given and memory.nbytes >= LARGE_BYTES:
             devices.wait_for(memory.device)  # or the old is not free when the next column is made
@@ -224,19 +233,21 @@ class Store:
     ) -> None:
         like: Any = {"dtype": pool.kind.dtype, "device": pool.kind.device}
         for index in sorted(set().union(*missing.values())):
-            members, tensors = len(pool.segments[index].units), {}
-            for name, shape in pool.matrix.state.items():
-                if index in missing.get(name, ()):
-                    place = pool.columns[name].places[index]
-                    window = pool.columns[name].window(place.first, members)
-                    tensors[name] = entries.get(state, *place[:2]).as_strided(*window)
-                else:
-                    tensors[name] = torch.zeros(members, *shape, **like)
-            given = dict(tensors)
+            members, stored = len(pool.segments[index].units), {}
+            for name in (name for name, indices in missing.items() if index in indices):
+                place = pool.columns[name].places[index]
+                window = pool.columns[name].window(place.first, members)
+                stored[name] = entries.get(state, *place[:2]).as_strided(*window)
+            given = {
+                name: stored[name]
+                if name in stored and form.is_plain
+                else torch.zeros(members, *form.shape, **like)
+                for name, form in pool.matrix.forms.items()
+            }
             initialize(given, pool)
-            for name, tensor in tensors.items():
+            for name, tensor in stored.items():
                 if given[name] is not tensor:
-                    tensor.copy_(given[name])
+                    tensor.copy_(pool.matrix.forms[name].packed(given[name]))
 
 
 def _is_at(ref: weakref.ref[Tensor], address: int) -> bool:
