@@ -12,7 +12,7 @@ OPTIMIZERS = ("muon", "soap", "shampoo", "kron")
 MESHES = {
     "llama-8b": ["dp=64", "dp=256", "dp=64 replicate=4", "dp=1024", "dp=64 replicate=16"],
     "llama-70b": ["dp=64", "dp=32 tp=8", "dp=128 tp=8", "dp=32 tp=8 replicate=4"],
-    "deepseek-v3": ["ep=64", "dp=4 ep=64", "dp=16 ep=64", "dp=4 ep=256"],
+    "deepseek-v3": ["ep=64", "dp=4 ep=64", "dp=16 ep=64"],
 }
 MARKS = {"products": "P", "memory": "M", "refreshes": "R", "network": "N", "node": "I"}
 MARKS |= {"latency": "L"}
@@ -23,7 +23,7 @@ RARE = "--option precondition_frequency=50"
 REMEDIES = {
     "muon": [HALVED],
     "soap": [HALVED, f"{HALVED} {BLOCKS}", f"{HALVED} {BLOCKS} {RARE}"],
-    "shampoo": [HALVED, f"{HALVED} {RARE}"],
+    "shampoo": [f"{HALVED} {RARE}"],
     "kron": [HALVED, f"{HALVED} --option blocking=True --option max_size_triangular=2048"],
 }
 LARGEST = {"llama-8b": "dp=1024", "llama-70b": "dp=128 tp=8", "deepseek-v3": "dp=16 ep=64"}

@@ -91,6 +91,22 @@ def test_scratch_is_what_the_allocator_sees(command, name, shape, way):
     assert load["peak_bytes"] == pytest.approx(real, rel=0.15)
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_state_in_bf16_is_counted_with_the_scratch_that_widens_it(command, name):
+    # On a CPU, Kron's update splits a large stack, which it does not on a GPU.
+    shapes = [(128, 128)] * 4 if name == "Kron" else [(256, 256)] * 8
+    shapes += [(4096,)]
+    arguments = "--device", "cpu", "--option", "state_dtype=bfloat16"
+    with as_on_a_gpu():
+        real = real_peak(name, shapes, state_dtype=torch.bfloat16)
+        (load,) = planned(command, shapes, name, *arguments)["loads"]
+    assert load["peak_bytes"] == pytest.approx(real, rel=0.15)
+    params = [nn.Parameter(torch.empty(shape)) for shape in shapes]
+    stats = getattr(shardopt.optim, name)(params, state_dtype=torch.bfloat16).stats()
+    held = sum(own["local_state_bytes"] for own in stats.values())
+    assert load["state_bytes"] == pytest.approx(held, rel=1e-3)
+
+
 def test_a_gpu_has_a_workspace_and_muon_works_in_16_bits(command):
     def scratch(*arguments):
         (load,) = planned(command, [(64, 256)], "Muon", *arguments)["loads"]

@@ -23,6 +23,7 @@ from shardopt.forecast.prices import Price, price
 from shardopt.forecast.reading import Setup
 from shardopt.forecast.timing import Timeline, Times
 from shardopt.forecast.training import listed_experts
+from shardopt.optim.forms import stored_dtype
 from shardopt.optim.parameters.cutting import PASSES_PER_ENTRY, cut
 from shardopt.optim.schedule import phase_of
 from shardopt.sharding_rules.layout import from_placements

@@ -15,7 +15,12 @@ from shardopt.distributed import devices
 from shardopt.distributed.weights import Weight
 from shardopt.forecast.machines import Machine
 from shardopt.optim.algorithm import Algorithm
-from shardopt.optim.engines.matrix.layout import STACK_BYTES
+from shardopt.optim.engines.matrix.layout import (
+    LEAST_NARROW_STACK_BYTES,
+    NARROW_STACKS,
+    STACK_BYTES,
+)
+from shardopt.optim.forms import stored_dtype
 from shardopt.optim.options import Options
 from shardopt.optim.parameters.cutting import PASSES_PER_ENTRY, Matrix
 
@@ -46,11 +51,12 @@ class Price(NamedTuple):
     scratch: float  # for each member of a stack
     workspace: int
     largest_stack: int
+    least_stack: int  # down to which state in bf16 makes them smaller
     shape: tuple[int, ...]
 
     def stack_size(self, owned: int) -> int:
         """Given how many such matrices the rank owns."""
-        return min(owned, self.largest_stack)
+        return min(self.largest_stack, max(self.least_stack, owned // NARROW_STACKS))
 
 
 class _Sizes(NamedTuple):
@@ -164,6 +170,12 @@ def price(
         works = BUILT_IN[algorithm.name](sizes)
     else:
         works = Work({type_: flops}, 80 * entries, 20, 16 * entries), Work({type_: cost.refresh})
+    # State that is stored in less room is widened for the step, and then stored again.
+    packed = [form for form in matrix.forms.values() if not form.is_plain]
+    wide = 4 * sum(math.prod(form.shape) for form in packed)
+    restored = wide + sum(form.nbytes for form in packed)
+    is_narrow = stored_dtype(weight, options) != weight.state_dtype
+    works = works[0]._replace(moved=works[0].moved + restored * (1 + is_narrow)), works[1]
     interval = cost.interval
     if machine.flat_flops:
         step, refresh = (Seconds(own / machine.flat_flops) for own in (cost.step, cost.refresh))
@@ -177,8 +189,9 @@ def price(
         step=step,
         refresh=refresh,
         interval=interval,
-        scratch=max(work.scratch for work in works) * itemsize / 4,
+        scratch=(wide + max(work.scratch for work in works)) * itemsize / 4,
         workspace=WORKSPACE_BYTES * (machine.device.type == "cuda"),
         largest_stack=max(1, limit // largest),
+        least_stack=max(1, (LEAST_NARROW_STACK_BYTES if is_narrow else limit) // largest),
         shape=matrix.shape,
     )
