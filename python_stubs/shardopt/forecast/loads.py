@@ -219,7 +219,8 @@ def forecast(
             stacks.add(shared)
         if not matrices:
             entries += math.prod(weight.shape) / mesh.shards
-            moment_bytes += 2 * math.prod(weight.shape) * weight.state_dtype.itemsize / mesh.shards
+            itemsize = stored_dtype(weight, options).itemsize
+            moment_bytes += 2 * math.prod(weight.shape) * itemsize / mesh.shards
     if groups > 1 and not (stacks or listed):
         raise ValueError(f"the mesh has ep={groups}, but the model has no experts; use dp")
     ranks = _Ranks(mesh.ranks, machine, grad_dtype)
