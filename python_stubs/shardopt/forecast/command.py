@@ -115,7 +115,7 @@ def run(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
     if not arguments.json:
         print(report.describe(result, machine, passes))
         return 0
-    figures = result._asdict() | {"loads": list(map(asdict, result.loads))}
+    figures: dict[str, Any] = result._asdict() | {"loads": list(map(asdict, result.loads))}
     figures |= {name: figures[name]._asdict() for name in ("together", "staggered", "step")}
     figures["training"] = passes and passes._asdict()
     figures["share"] = passes and passes.share(result.step.mean)
