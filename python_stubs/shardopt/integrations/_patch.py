@@ -14,6 +14,8 @@ from shardopt.distributed.weights import is_sharded
 from shardopt.optim import compat
 from shardopt.optim.distribute import Adapter, Distributed, distributed_class
 
+OUR_ENGINES = ("shardopt.optim.engines",)
+
 
 class Patch:
     """The handle that `shardopt.patch` returns. Optimizers built meanwhile outlive it."""
@@ -56,7 +58,9 @@ def rebind(patch: Patch, library: ModuleType, old: Any, new: Any) -> None:
 
 def has_shards(optimizer: Optimizer) -> bool:
     params = (param for group in optimizer.param_groups for param in group["params"])
-    return any(map(is_sharded, params)) or compat.called_by(STEPPING_PARTITIONS)
+    # Our own instances are stepped from inside DeepSpeed's step too, but on whole weights.
+    is_on_partitions = compat.called_by(STEPPING_PARTITIONS) and not compat.called_by(OUR_ENGINES)
+    return is_on_partitions or any(map(is_sharded, params))
 
 
 def distribute_subclasses(
