@@ -35,6 +35,8 @@ def built_with(name, option, values):
         ("SOAP", "betas", ((0.9, 0.9), (0.8, 0.9)), "but (0.8, 0.9) on rank 1"),
         ("SOAP", "precondition_frequency", (3, 5), "is 3 on ranks 0, 2, but 5 on rank 1"),
         ("Kron", "adamw_lr", (None, 0.1), "but 0.1 on rank 1"),
+        ("Muon", "precision", ("auto", "bf16"), "but 'bf16' on rank 1"),
+        ("SOAP", "stagger", (False, True), "but True on rank 1"),
         (ADAM, "eps", (0.5, 0.25), "but 0.25 on rank 1"),
     ],
 )

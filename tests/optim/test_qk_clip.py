@@ -199,6 +199,19 @@ def test_pipeline_stages_are_not_taken_for_replicas():
     assert ranks.run(2, _stage, True) == [True, False]
 
 
+def _with_a_threshold_of_its_own():
+    torch.manual_seed(0)
+    layer = nn.MultiheadAttention(8, HEADS)
+    optimizer, clip = _still(layer, threshold=100 + dist.get_rank())
+    clip.report(layer, LARGEST)
+    with pytest.raises(ValueError, match=r"threshold of QKClip is 100.* on rank 0, but 101"):
+        optimizer.step()
+
+
+def test_the_ranks_must_agree_on_the_threshold():
+    ranks.run(2, _with_a_threshold_of_its_own)
+
+
 def _on_a_gpu(dtype):
     device = emulation.load()
     mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)

@@ -21,6 +21,7 @@ from shardopt.optim.parameters.reading import Source
 from shardopt.optim.parameters.rules import Rules
 from shardopt.optim.parameters.tracking import Tracker
 from shardopt.optim.placer import Placer
+from shardopt.optim.terms import Compared
 
 COMMON = CommonOptions(lr=1e-3, weight_decay=0.0, betas=(0.9, 0.95), eps=1e-8, seed=0)
 # Private methods that the first release's manual named. Ignoring an override would change results.
@@ -134,8 +135,8 @@ class MatrixOptimizer(ShardedOptimizer):
             self._placer.admit(len(self.param_groups), param_group)
         super().add_param_group(param_group)
 
-    def _option_names(self, engine: Engine) -> set[str]:
-        return option_names(self.update_rule)
+    def _compared(self, engine: Engine) -> Compared:
+        return Compared(option_names(self.update_rule), dict(self.update_rule.settings))
 
     def load_adamw_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continues a run that `torch.optim.AdamW` began, with this optimizer's own options.
@@ -145,8 +146,7 @@ class MatrixOptimizer(ShardedOptimizer):
         """
         algorithm = self.update_rule
         only_starts = algorithm.schedule(self.param_groups[0]).refreshes_first
-        momentum = getattr(algorithm, "momentum_state", "momentum_buffer")
-        self._load_adamw(state_dict, Uptake(momentum, idle_steps=int(only_starts)))
+        self._load_adamw(state_dict, Uptake(algorithm.momentum_state, idle_steps=int(only_starts)))
 
     def describe(self) -> Description:
         """By name, what each weight gets and why. It prints as a table. Not collective."""

@@ -21,6 +21,7 @@ from shardopt.optim.options import Group
 from shardopt.optim.parameters.groups import names_in, sort_by_name
 from shardopt.optim.parameters.tracking import Tracker, key_of
 from shardopt.optim.planner import Planner
+from shardopt.optim.terms import Compared
 
 
 class ShardedOptimizer(DeepSpeedAware):
@@ -33,7 +34,7 @@ class ShardedOptimizer(DeepSpeedAware):
         group_of: Mapping[Weight, int],
         place: Place | None,
     ) -> None:
-        planner = Planner(engine, tracker, place or as_grouped, self._option_names(engine))
+        planner = Planner(engine, tracker, place or as_grouped, self._compared(engine))
         for index, group in enumerate(self.param_groups):
             planner.admit(index, group)
         if compat.called_by(compat.APPLYING_IN_BACKWARD):
@@ -42,9 +43,8 @@ class ShardedOptimizer(DeepSpeedAware):
         self._planner = planner
         keep_in_trainer()
 
-    def _option_names(self, engine: Engine) -> set[str]:
-        """The keys of a group on which the ranks must agree."""
-        return {*self.defaults, *engine.structural}
+    def _compared(self, engine: Engine) -> Compared:
+        return Compared({*self.defaults, *engine.structural}, {})
 
     def _context(self) -> Context:
         return Context(self._groups(), self.state, vars(self))

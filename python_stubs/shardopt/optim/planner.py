@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -44,10 +44,10 @@ def _set_default(state: entries.State, factory: Any) -> None:
 
 class Planner:
     def __init__(
-        self, engine: Engine, tracker: Tracker, place: Place, option_names: Collection[str]
+        self, engine: Engine, tracker: Tracker, place: Place, compared: terms.Compared
     ) -> None:
         self.plan, self.tracker, self.place = Plan(engine, {}, []), tracker, place
-        self.option_names = option_names  # those on which the ranks must agree
+        self.compared = compared
         self.has_progress = False
         self.may_step_in_backward = False
         self._seen: dict[int, Group] = {}  # each group's options, when they were last checked
@@ -68,7 +68,7 @@ class Planner:
         """Has the next step compare the options between the ranks."""
         exchanges = self.plan.engine.roster.exchanges
         for key, fellows in self.plan.fellows.items():
-            exchanges[key].terms = terms.terms_of(fellows, groups, self.option_names)
+            exchanges[key].terms = terms.terms_of(fellows, groups, self.compared)
 
     def start(self, context: Context, group_of: Mapping[Weight, int]) -> None:
         """Whole parameters among several ranks get their state when it is first needed.
@@ -93,7 +93,7 @@ class Planner:
 
     def add(self, context: Context, reader: Reader, new: Mapping[Weight, Placement]) -> None:
         """Collective."""
-        terms.compare({**self.plan.placements, **new}, context.groups, self.option_names)
+        terms.compare({**self.plan.placements, **new}, context.groups, self.compared)
         plan = self.plan.with_weights(new, context.groups)
         if not transfer.saved_in(context.state, plan.placements):
             with plan.engine.roster.all_or_none():
@@ -213,7 +213,7 @@ class Planner:
         turns = {weight: turn for turn, weight in enumerate(known)}
         order = sorted(placed, key=lambda w: turns.get(reading.previous.get(w, w), len(turns)))
         placements = {w: placed[w] for w in order}
-        terms.compare(placements, context.groups, self.option_names)
+        terms.compare(placements, context.groups, self.compared)
         state, progress = self._take_stock(context, reading)
         kept = {new: progress.pop(old) for new, old in reading.previous.items() if old in progress}
         for weight in [w for w in kept if w.shape != reading.previous[w].shape]:

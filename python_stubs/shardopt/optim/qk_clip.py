@@ -13,7 +13,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 
 from shardopt._torch_private import local_of
-from shardopt.distributed import devices, groups
+from shardopt.distributed import agreement, devices, groups
 from shardopt.distributed.weights import Weight
 from shardopt.optim.batch import Descent
 from shardopt.optim.engines.matrix.monitor import ALARMS
@@ -184,7 +184,10 @@ class QKClip:
         if self._group is None:
             own += [{w.ranks for w in weights if len(w.ranks) > 1}]
             own += [repr(value.flatten()[:64].tolist()) for value in whole]
-        if any(other != own for other in groups.gather_from(self._group, own)):
+        options = {"threshold": repr(float(self.threshold)), "alpha": repr(float(self.alpha))}
+        told = groups.gather_from(self._group, (groups.my_rank(), own, options))
+        agreement.check_options({rank: {"QKClip": each} for rank, _, each in told})
+        if any(other != own for _, other, _ in told):
             raise ValueError(
                 "the ranks have different attention layers, as the stages of a pipeline do. Give "
                 "QKClip group=, the ranks that run the same layers as this one."

@@ -15,9 +15,16 @@ from shardopt.distributed.agreement import Terms
 from shardopt.distributed.roster import Key, disputes, key_of
 from shardopt.distributed.weights import Weight
 from shardopt.optim.engines.protocol import Placement
-from shardopt.optim.options import Group
+from shardopt.optim.options import Group, Options
 
 MODULUS = 2**61 - 1
+
+
+class Compared(NamedTuple):
+    """What the ranks must agree on. Any other key of a group is the user's own."""
+
+    names: Collection[str]  # of the groups' options
+    settings: Options  # that the constructor took for all the groups
 
 
 class Fellows(NamedTuple):
@@ -66,10 +73,10 @@ def _spell_out(fellows: Sequence[Fellows], options: Sequence[Group]) -> agreemen
     return {name: text for own, text in zip(fellows, texts, strict=True) for name in own.names}
 
 
-def terms_of(fellows: Sequence[Fellows], listed: Sequence[Group], read: Collection[str]) -> Terms:
-    """`read` names the options that count. Any other key of a group is the user's own."""
+def terms_of(fellows: Sequence[Fellows], listed: Sequence[Group], compared: Compared) -> Terms:
     given = (dict(own.placement.options(listed)) for own in fellows)  # only what a group lists
-    options = [{name: own[name] for name in sorted(read) if name in own} for own in given]
+    names = sorted(compared.names)
+    options = [{**compared.settings, **{n: own[n] for n in names if n in own}} for own in given]
     digest, tensors = 0, {}
     for own, values in zip(fellows, options, strict=True):
         tensors |= {id(value): value for value in values.values() if _is_remote(value)}
@@ -82,12 +89,12 @@ def terms_of(fellows: Sequence[Fellows], listed: Sequence[Group], read: Collecti
 
 
 def compare(
-    placements: Mapping[Weight, Placement], listed: Sequence[Group], read: Collection[str]
+    placements: Mapping[Weight, Placement], listed: Sequence[Group], compared: Compared
 ) -> None:
     """Collective."""
     texts: dict[str, Mapping[str, str]] = {}
     for fellows in fellows_by_key(placements).values():
-        texts |= terms_of(fellows, listed, read).spelled_out()
+        texts |= terms_of(fellows, listed, compared).spelled_out()
     shared = {weight: texts[weight.name] for weight in placements if weight.name in texts}
     for dispute in disputes(shared, shared):
         agreement.check_options(dispute)
