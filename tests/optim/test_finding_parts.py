@@ -85,6 +85,62 @@ def test_an_uncertain_layout_is_left_whole_and_says_so(cls):
     assert "left whole, since it looks fused but its layout is uncertain" in row.reason
 
 
+class Halving(nn.Module):
+    """It has the sizes of a gated MLP."""
+
+    def __init__(self, join):
+        super().__init__()
+        self.first, self.second, self.join = nn.Linear(8, 32), nn.Linear(16, 8), join
+
+    def forward(self, x):
+        return self.second(self.join(*self.first(x).chunk(2, -1)))
+
+
+@pytest.mark.parametrize(
+    ("join", "parts"),
+    [
+        (lambda a, b: a.sigmoid() * (b + 1), 2),
+        (lambda a, b: a.relu().mul_(b), 2),
+        (lambda a, b: a * 0.6 - b * 0.8, 1),
+        (torch.maximum, 1),
+    ],
+)
+def test_halves_are_gate_and_up_only_if_they_are_multiplied(join, parts):
+    rows = shardopt.optim.Muon(Halving(join), split_fused=True).describe()
+    assert [len(rows[f"{name}.weight"].matrices) for name in ("first", "second")] == [parts, 1]
+
+
+class RotaryAttention(nn.Module):
+    """One projection, of which rotary embeddings take the last rows of each head."""
+
+    def __init__(self, name, plain):
+        super().__init__()
+        self.name, self.plain = name, plain
+        self.add_module(name, nn.Linear(8, 16))
+        self.out = nn.Linear(8, 8)
+
+    def forward(self, x):
+        heads = getattr(self, self.name)(x).unflatten(-1, (2, 8))
+        a, b = (heads[..., self.plain :] if self.plain else heads).chunk(2, -1)
+        heads = torch.cat([heads[..., : self.plain], torch.cat([-b, a], -1)], -1)
+        return self.out(heads @ heads.mT @ heads)
+
+
+@pytest.mark.parametrize("plain", [0, 4])
+@pytest.mark.parametrize("name", ["shared", "q_proj", "kv", "qk"])
+def test_the_pieces_of_a_rotary_head_are_no_parts(name, plain):
+    assert _cuts(RotaryAttention(name, plain), split_fused=True) == {}
+
+
+@pytest.mark.parametrize("layers", [1, 2])
+def test_a_fused_layer_inside_a_wrapper(layers):
+    model = Interleaved()
+    model.qkv = nn.Sequential(model.qkv, *[nn.Linear(48, 48)][: layers - 1], nn.Dropout())
+    row = shardopt.optim.Muon(model, split_fused=True).describe()["qkv.0.weight"]
+    assert [rows for rows, _ in row.matrices] == ([24, 12, 12] if layers == 1 else [48])
+    assert ("uncertain" in row.reason) == (layers == 2)
+
+
 def _read_on_one_rank():
     return torch.distributed.get_rank() or _cuts(Talkative(), split_fused=True)
 

@@ -61,6 +61,24 @@ CASES = {
         lambda: transformer(z=nn.ModuleList(nn.Sequential(linear(8), linear(50)) for _ in "ab")),
         "a z.0.1 z.1.1",
     ),
+    "heads for codebooks with a special token": (
+        lambda: transformer(2049, z=nn.ModuleList(linear(2048) for _ in "ab")),
+        "a z.0 z.1",
+    ),
+    "the same, each after a norm": (
+        lambda: transformer(
+            2051, z=nn.ModuleList(nn.Sequential(nn.LayerNorm(WIDTH), linear(2048)) for _ in "ab")
+        ),
+        "a z.0.1 z.1.1",
+    ),
+    "a convolution as the head": (
+        lambda: Model(num_classes=10, y=nn.Conv2d(3, 8, 3), fc=nn.Conv2d(8, 10, 1)),
+        "fc",
+    ),
+    "a stem with the name that PEFT gives an adapted layer": (
+        lambda: Model(base_layer=linear(WIDTH), blocks=body(), z=linear(3)),
+        "z",
+    ),
     "a chain with an embedding": (
         lambda: nn.Sequential(nn.Embedding(TOKENS, WIDTH), block(), linear(TOKENS)),
         "0 2",

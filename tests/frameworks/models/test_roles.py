@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import shardopt
-from tests.frameworks.models.catalogue import MODELS
+from tests.frameworks.models.catalogue import MODELS, vision
 
 LLAMA = "embed_tokens lm_head"
 BERT = "word_embeddings position_embeddings token_type_embeddings"
@@ -131,3 +131,12 @@ def test_the_manuals_rules_send_the_debatable_weights_to_adamw(name, pattern, co
     before = shardopt.optim.Muon(model).describe()
     after = shardopt.optim.Muon(model, rules={pattern: {"algorithm": "adamw"}}).describe()
     assert sum(before[key].algorithm != after[key].algorithm for key in before) == count
+
+
+@pytest.mark.parametrize("name", ["dla34", "dpn68"])
+def test_a_convolution_that_classifies_is_a_head(name):
+    with torch.device("meta"):
+        model = vision(name)
+    rows = shardopt.optim.Muon(model).describe()
+    heads = [key for key, row in rows.items() if len(row.shape) > 1 and not row.matrices]
+    assert [model.get_parameter(key).shape[0] for key in heads] == [10]

@@ -39,6 +39,7 @@ DBRX = {
     "attn_config": {"kv_n_heads": 2, "clip_qkv": 8, "rope_theta": 1e4},
     "ffn_config": {"ffn_hidden_size": 32, "hidden_size": 32, "moe_num_experts": 2},
 }
+LEVIT = {"img_size": 32, "embed_dim": (16, 32), "key_dim": 4, "num_heads": (2, 4), "depth": (1, 1)}
 BUILDERS = MODELS | {
     "gpt2_cross": _hf("GPT2LMHeadModel", SIZES, add_cross_attention=True),
     "falcon_multi_query": _hf("FalconForCausalLM", SIZES),
@@ -57,6 +58,10 @@ BUILDERS = MODELS | {
     "jetmoe": _hf("JetMoeForCausalLM", SIZES, intermediate_size=48, kv_channels=8),
     "qwen3_next": _hf("Qwen3NextForCausalLM", DECODER | EXPERTS | DELTA, num_hidden_layers=4),
     "deepseek_v2": _hf("DeepseekV2ForCausalLM", DECODER | EXPERTS | LATENT, q_lora_rank=None),
+    "minicpm5_moe": _hf("MiniCPM5MoeForCausalLM", DECODER, head_dim=8, moe_intermediate_size=24),
+    "ergo": _hf("ErgoForCausalLM", DECODER, head_dim=8, moe_intermediate_size=16),
+    "timm_levit": partial(vision, "levit_128s", **LEVIT),
+    "timm_levit_conv": partial(vision, "levit_conv_128s", **LEVIT),
     "timm_beit": partial(vision, "beit_base_patch16_224", **VIT),
     "timm_gated_vit": partial(vision, "vit_giant_patch14_dinov2", **VIT, mlp_ratio=3),
     "lora_neox": _lora("gpt_neox", ["query_key_value"]),
@@ -67,6 +72,11 @@ THIRDS, BY_HEAD, GROUPED = (0, [32] * 3), (0, [8] * 3, 4), (0, [32, 16, 16])
 HALVES, STACKED = (0, [48, 48]), (1, [48, 48])
 MLA = {"kv_a_proj_with_mqa": (0, [12, 4]), "kv_b_proj": (0, [8, 6], 4)}
 MLA |= {"experts.gate_up_proj": (1, [24, 24])}
+LEVIT_SPLITS = {
+    "0.blocks.0.attn.qkv.linear": (0, [4, 4, 8], 2),
+    "1.blocks.0.attn.qkv.linear": (0, [4, 4, 8], 4),
+    "kv.linear": (0, [4, 16], 4),
+}
 # Every other model in BUILDERS has no fused weight.
 SPLITS = {
     "gpt2": {"c_attn": (1, [32] * 3)},
@@ -102,6 +112,10 @@ SPLITS = {
     "timm_vit": {"qkv": THIRDS},
     "timm_deit_distilled": {"qkv": THIRDS},
     "timm_swin": {"0.blocks.0.attn.qkv": (0, [16] * 3), "1.blocks.0.attn.qkv": THIRDS},
+    "minicpm5_moe": {"q_gate_proj": (0, [8, 8], 4), "gate_up_proj": (1, [24, 24])},
+    "ergo": {"qkv_proj": GROUPED},
+    "timm_levit": LEVIT_SPLITS,
+    "timm_levit_conv": LEVIT_SPLITS,
     "timm_beit": {"qkv": THIRDS},
     "timm_gated_vit": {"qkv": THIRDS, "fc1": HALVES},
     "lora_gpt2": {"c_attn.lora_B.default": THIRDS},
@@ -128,9 +142,20 @@ def test_the_splits(name):
     assert all(split in found.values() for split in SPLITS.get(name, {}).values())
 
 
+@pytest.mark.parametrize("inner", [8, 16, 32, 64, 128])
+@pytest.mark.parametrize("name", ["mixtral", "gpt_oss", "llama", "phi3"])
+def test_no_ratio_of_widths_splits_an_unfused_weight(name, inner):
+    with torch.device("meta"):
+        model = BUILDERS[name](intermediate_size=inner, num_hidden_layers=1)
+    for key, row in shardopt.optim.Muon(model, split_fused=True).describe().items():
+        if row.matrices:
+            parts = 2 if "gate_up" in key else 3 if "qkv" in key else 1
+            assert len(row.matrices) == parts * (4 if len(row.shape) == 3 else 1), key
+
+
 def _run(name, model):
     if name.startswith("timm"):
-        return model(torch.randn(1, 3, *[32 if "swin" in name else 16] * 2))
+        return model(torch.randn(1, 3, *[32 if re.search("swin|levit", name) else 16] * 2))
     tokens = torch.randint(3, 90, (1, 16))
     extras = {"gpt2_cross": {"encoder_hidden_states": torch.randn(1, 5, 32)}}
     extras["t5"] = {"decoder_input_ids": tokens}

@@ -18,7 +18,7 @@ class Recording(TorchFunctionMode):
     def __init__(self):
         super().__init__()
         self.attentions, self.factors = [], []
-        self._last = self._scored = None
+        self._last = self._scored = self._softmax = None
 
     def see_call(self, frame, event, _):
         """Linear attention has no softmax, but a function that names its arguments."""
@@ -37,10 +37,12 @@ class Recording(TorchFunctionMode):
             self.attentions.append(tensors[:3])
         elif name in PRODUCTS and len(tensors) > 1:
             if self._scored:
-                self.attentions.append([*self._scored, tensors[-1]])
+                is_value_first = tensors[-1].data_ptr() == self._softmax.data_ptr()
+                value = tensors[-2].mT if is_value_first else tensors[-1]
+                self.attentions.append([*self._scored, value])
             self._last, self._scored = ([tensors[-2], tensors[-1].mT], result), None
         elif name == "softmax" and self._last and result.ndim > 2:
-            operands, scores = self._last
+            (operands, scores), self._softmax = self._last, result
             self._scored = operands if scores.shape[-2] == result.shape[-2] else None
         elif name in ("mul", "__mul__") and len(tensors) == 2:
             self.factors.append(tensors)

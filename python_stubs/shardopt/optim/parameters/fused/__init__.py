@@ -40,7 +40,9 @@ class FusedWeights:
         adapted = self.layouts.tree.adapted_by(module, attribute)
         weight = adapted or self.layouts.tree.projection(module, attribute)
         try:
-            layout = self.layouts.of(weight) if weight else None
+            layout = (
+                (self.layouts.of_wrapped(weight) or self.layouts.of(weight)) if weight else None
+            )
         except UncertainError:
             return {}, UNCERTAIN
         if layout is None:

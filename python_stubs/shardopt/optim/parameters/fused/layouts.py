@@ -27,6 +27,7 @@ FUSED = {
     "qkv|query_key_value|c_attn|w_pack": QKV,
     "(^|_)w?kv($|_)|key_value": (KEY, VALUE),
     "(^|_)w?qk($|_)|query_key": (QUERY, KEY),
+    "(^|_)w?(q|query)_?(and_)?gate": (QUERY, GATE),
     "gate_?(and_)?up|up_?gate$|w1[23]$": GATED,
 }
 BEFORE = "(to_|w_?|linear_|proj_)?"
@@ -89,11 +90,15 @@ def _separate(weight: Projection) -> str | None:
     )
 
 
+def _fused(name: str) -> tuple[str, ...] | None:
+    return next((parts for text, parts in FUSED.items() if re.search(text, name)), None)
+
+
 def _fits(names: Sequence[str], sizes: Sequence[int]) -> bool:
     if len(names) != len(sizes):
         return False
     if len(names) == 2:
-        return names != GATED or sizes[0] == sizes[1]
+        return GATE not in names or sizes[0] == sizes[1]
     return sizes[0] == sizes[1] or sizes[1] == sizes[2] or sizes[0] % sizes[1] == 0
 
 
@@ -115,8 +120,21 @@ class Layouts:
             return None
         if part := _separate(weight):
             return self._separate(weight, part)
-        names = next((own for text, own in FUSED.items() if re.search(text, weight.name)), None)
+        names = _fused(weight.name)
         return self._named(weight, names) if names else self._unnamed(weight)
+
+    def of_wrapped(self, weight: Projection) -> Layout | None:
+        """For a layer in a module with a fused weight's name, as in `qkv.linear` and `qkv.bn`."""
+        if _fused(weight.name) or _is_attention(weight.owner):
+            return None
+        place = self.tree.place(weight.owner)
+        if not place or not (names := _fused(name := place[1].lower())):
+            return None
+        if any(self._siblings(weight)):  # it holds the parts apart
+            return None
+        if len(self.tree.projections(weight.owner)) > 1:
+            raise UncertainError
+        return self._named(weight._replace(owner=place[0], name=name), names)
 
     def _cut(self, weight: Projection, names: Sequence[str]) -> Cut | None:
         """Under tensor parallelism, a module may have been told of one rank's heads alone."""
@@ -125,30 +143,52 @@ class Layouts:
             return self.probe.cut_of(weight, len(names), ways=ways)
         return cut
 
+    def _use(self, weight: Projection, cut: Cut) -> Cut:
+        """The same cut, with what the module goes on to do with its parts."""
+        for ways in dict.fromkeys([1, local_output_ways(weight.module)]):
+            seen = self.probe.cut_of(weight, len(cut.sizes), ways=ways, to_end=True)
+            if seen and seen[:3] == cut[:3]:
+                return seen
+        return cut
+
+    def _is_within_heads(self, weight: Projection, cut: Cut) -> bool:
+        """Rotary embeddings cut a projection too, but into pieces of each head."""
+        is_one_head = sum(cut.sizes) == _number([weight.owner], HEAD_SIZES)
+        return is_one_head or self._use(weight, cut).is_rejoined
+
     def _named(self, weight: Projection, names: tuple[str, ...]) -> Layout | None:
         cut = self._cut(weight, names)
         if cut and weight.name == "c_attn" and len(cut.sizes) == 2 and len(set(cut.sizes)) == 1:
             names = KEY, VALUE  # of cross-attention
         if names == QKV and VALUES_FIRST.search(type(weight.owner).__name__):
             names = QUERY, VALUE, KEY
-        if cut and _fits(names, cut.sizes):
-            return self._layout(weight, cut, names)
-        raise UncertainError
+        if not cut or not _fits(names, cut.sizes):
+            raise UncertainError
+        if len(names) == 2 and names != GATED and self._is_within_heads(weight, cut):
+            raise UncertainError
+        return self._layout(weight, cut, names)
 
     def _unnamed(self, weight: Projection) -> Layout | None:
-        """Attention that widens its input, or a layer of whose outputs the next takes half."""
-        dim = _output_dim(weight)
+        """Attention that widens its input, or a layer of whose outputs the next takes half.
+
+        Such sizes may be chance, so they only choose what is looked at.
+        """
+        dim, is_cut = _output_dim(weight), False
         if _is_attention(weight.owner) and dim is not None:
             is_wide = weight.shape[dim] > weight.shape[1 - dim]
             cut = self._cut(weight, QKV) if is_wide else None
-            if cut and len(cut.sizes) == 3 and cut.sizes[1] == cut.sizes[2]:
+            is_cut = bool(cut and len(cut.sizes) > 1 and not self._is_within_heads(weight, cut))
+            if cut and is_cut and len(cut.sizes) == 3 and cut.sizes[1] == cut.sizes[2]:
                 return self._layout(weight, cut, QKV if "in_proj" in weight.name else [UNNAMED] * 3)
-        if weight.name.startswith("in_proj") or not self._is_halved(
-            weight
-        ):  # as a state space's is
-            return None
-        cut = self._cut(weight, GATED)
-        return self._layout(weight, cut, GATED) if cut and _fits(GATED, cut.sizes) else None
+        is_state_space = weight.name.startswith("in_proj")
+        cut = self._cut(weight, GATED) if not is_state_space and self._is_halved(weight) else None
+        if cut and _fits(GATED, cut.sizes):
+            if self._use(weight, cut).is_multiplied:
+                return self._layout(weight, cut, GATED)
+            is_cut = not self._is_within_heads(weight, cut)
+        if is_cut:
+            raise UncertainError
+        return None
 
     def _is_halved(self, weight: Projection) -> bool:
         def sides(own: Projection, output: bool) -> Sequence[int]:
@@ -156,6 +196,8 @@ class Layouts:
             return own.shape[-2:] if dim is None else [own.shape[dim if output else 1 - dim]]
 
         others = [own for own in self.tree.projections(weight.owner) if own != weight]
+        if _separate(weight):  # the keys and values are beside it, and not after it
+            others = [own for own in others if not _separate(own)]
         if len(others) > 1:  # the next is one that returns to this one's width
             others = [own for own in others if {*sides(own, True)} & {*sides(weight, False)}]
         return any(2 * n in sides(weight, True) for own in others for n in sides(own, False))
@@ -171,7 +213,8 @@ class Layouts:
             cut = self._cut(weight, GATED)
             # A gate beside each head, and not the halves of a head that rotary embeddings take.
             sizes = self._head_sizes(weight, {}) if cut and _fits(GATED, cut.sizes) else {}
-            if cut and sizes.get(QUERY) and cut.sizes[0] % sizes[QUERY] == 0:
+            has_heads = cut and sizes.get(QUERY) and cut.sizes[0] % sizes[QUERY] == 0
+            if cut and has_heads and not self._is_within_heads(weight, cut):
                 return self._layout(weight, cut, (QUERY, GATE))
         return self._layout(weight, Cut(dim, (weight.shape[dim],), 1), [part])
 
@@ -197,7 +240,7 @@ class Layouts:
         ways = local_output_ways(weight.module)
         if not size and widths:
             last, parts = (siblings[VALUE], 1) if VALUE in siblings else (weight, fused)
-            cut = self.probe.cut_of(last, parts, ways=ways, to_heads=True)
+            cut = self.probe.cut_of(last, parts, ways=ways, to_end=True)
             if cut and cut.head_size:
                 value_size = cut.head_size
                 size = value_size * keys // values if keys and values else value_size
@@ -231,6 +274,8 @@ class Layouts:
         sizes = {name: size for name, size in sizes.items() if size}
         repeats, rest = divmod(weight.shape[0], sum(sizes.values()))
         seen = self.probe.cut_of(weight, len(sizes)) if len(sizes) > 1 else None
+        if "latent" in sizes and repeats != 1:
+            raise UncertainError
         if rest or (seen and len(seen.sizes) > 1 and seen[1:3] != (tuple(sizes.values()), repeats)):
             raise UncertainError
         heads = None if "latent" in sizes else repeats

@@ -33,6 +33,7 @@ PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "_grouped_mm": 0, "conv
 # Beside the views, these only move entries.
 MOVES = {"clone", "_unsafe_view", "index", "index_select", "cat"}
 MOVES |= {"unsafe_split", "unsafe_split_with_sizes"}
+JOINS = ("cat", "stack")
 # How far above the module that owns the weight its output may be cut.
 LEVELS = 2
 
@@ -44,6 +45,9 @@ class Cut(NamedTuple):
     sizes: tuple[int, ...]
     repeats: int
     head_size: int | None = None  # of the last part, if the module was seen to view it by heads
+    # What the module was seen to do with two of the parts, when it was followed `to_end`.
+    is_multiplied: bool = False  # entry by entry, as a gate and what it gates are
+    is_rejoined: bool = False  # as the pieces of a head are by rotary embeddings
 
 
 class _Enough(BaseException):
@@ -59,9 +63,9 @@ def _fill(whole: Outputs, cuts: Sequence[Outputs]) -> bool:
 
 
 class _Watch(TorchDispatchMode):
-    def __init__(self, weight: Tensor, parts: int, to_heads: bool) -> None:
+    def __init__(self, weight: Tensor, parts: int, to_end: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.weight, self.wanted, self.to_heads = weight, parts, to_heads
+        self.weight, self.wanted, self.to_end = weight, parts, to_end
         self.dim, self.whole = 0, Outputs()
         self.is_used_whole = False
         # By id, since tensors compare by value. `_alive` keeps an id from being used again.
@@ -70,6 +74,8 @@ class _Watch(TorchDispatchMode):
         self._outputs: dict[int, Outputs] = {}
         self._cuts: dict[Outputs, list[Outputs]] = {}
         self._head_sizes: dict[Outputs, int] = {}
+        self._multiplied: list[set[Outputs]] = []
+        self._rejoined: list[set[Outputs]] = []
 
     def _numbers(self, shape: Sequence[int], dim: int, along: int = -1) -> Tensor:
         """Stands for a product with the weight, whose dimension `dim` runs `along` it."""
@@ -98,7 +104,21 @@ class _Watch(TorchDispatchMode):
         first, repeats = runs[: len(parts)], len(runs) // len(parts)
         if not runs or runs != first * repeats:
             return None
-        return Cut(self.dim, tuple(n for _, n in first), repeats, self._head_sizes.get(parts[-1]))
+        sizes, head_size = tuple(n for _, n in first), self._head_sizes.get(parts[-1])
+        is_multiplied, is_rejoined = (
+            any(pair <= set(parts) for pair in pairs)
+            for pairs in (self._multiplied, self._rejoined)
+        )
+        return Cut(self.dim, sizes, repeats, head_size, is_multiplied, is_rejoined)
+
+    def _note_meeting(self, name: str, given: Sequence[Tensor], dim: Any = None) -> None:
+        met = [self._outputs[id(own)] for own in given if id(own) in self._outputs]
+        if len(met) != 2 or not met[0].isdisjoint(met[1]):
+            return
+        if name in ("mul", "mul_"):
+            self._multiplied.append(set(met))
+        elif name in ("add", "sub") or (name in JOINS and dim in (-1, given[0].ndim - 1)):
+            self._rejoined.append(set(met))
 
     def _follow(self, source: Outputs, result: Any) -> None:
         for tensor in filter(Tensor.numel, _tensors(result)):
@@ -109,7 +129,7 @@ class _Watch(TorchDispatchMode):
             has_heads = len(row) < len(own) or (tensor.ndim > 3 and tensor.shape[-2] == 1)
             if has_heads and len(row) > 2 and row.diff().eq(1).all():  # pairs are rotary
                 self._head_sizes[own] = min(len(row), self._head_sizes.get(own, len(row)))
-        if not self.to_heads and len(self.parts()) >= self.wanted:
+        if not self.to_end and len(self.parts()) >= self.wanted:
             raise _Enough
 
     def _product(self, name: str, x: Tensor, weight: Tensor) -> Tensor:
@@ -123,9 +143,14 @@ class _Watch(TorchDispatchMode):
         """None for a step that is no longer followed."""
         given = _tensors((args, kwargs))
         source, sources = self._outputs[id(x)], {self._outputs.get(id(own)) for own in given}
+        self._note_meeting(name, given, args[1] if name in JOINS and args[1:] else None)
         if name == "glu":
-            self._alive.append(x.chunk(2, args[1] if args[1:] else -1))
-            self._follow(source, self._alive[-1])
+            self._alive.append(halves := x.chunk(2, args[1] if args[1:] else -1))
+            self._follow(source, halves)
+            self._note_meeting("mul", halves)
+        elif "batch_norm" in name and x is args[0]:  # each channel by itself
+            self._outputs[id(result := x.clone())] = source
+            return result, *self._on_weights(op, name, args, kwargs)[1:]
         elif name == "convolution" and x is args[0] and args[-1] == x.shape[1] == len(args[1]):
             shape = self._on_weights(op, name, args, kwargs).shape  # each channel by itself
             result = x[(..., *[slice(1)] * (x.ndim - 2))].expand(shape).contiguous()
@@ -136,6 +161,10 @@ class _Watch(TorchDispatchMode):
             raise _Enough
         elif op.is_view or (name in MOVES and (name != "cat" or sources == {self.whole})):
             self._follow(source, result := op(*args, **kwargs))
+            return result
+        elif name in JOINS and None not in sources:
+            result = op(*args, **kwargs)
+            self._outputs[id(result)] = Outputs().union(*filter(None, sources))
             return result
         elif (name == "_to_copy" or torch.Tag.pointwise in op.tags) and sources <= {source, None}:
             if name.endswith("_"):
@@ -216,20 +245,21 @@ class Probe:
         self._known: dict[object, Cut | None] = {}
 
     def cut_of(
-        self, weight: Projection, parts: int, *, ways: int = 1, to_heads: bool = False
+        self, weight: Projection, parts: int, *, ways: int = 1, to_end: bool = False
     ) -> Cut | None:
         """It looks for this many `parts`, and may find fewer or more. None if it cannot tell.
 
-        With `ways`, the module is given the outputs that one rank of so many has.
+        With `ways`, the module is given the outputs that one rank of so many has. With `to_end`,
+        the parts are followed on until they reach another product.
         """
         for entry in itertools.islice(self.tree.ancestors(weight.owner), LEVELS):
             path = self.tree.path(weight.module, entry)
             key = *_traits(entry), *_traits(weight.owner), path, weight[1], weight.shape
-            key += parts, ways, to_heads
+            key += parts, ways, to_end
             if key not in self._known:
                 self._known[key] = None
                 with _undisturbed(), contextlib.suppress(Exception):  # not all can be copied
-                    self._known[key] = self._run(entry, weight, parts, ways, to_heads)
+                    self._known[key] = self._run(entry, weight, parts, ways, to_end)
             if cut := self._known[key]:
                 return cut._replace(repeats=cut.repeats * ways)
         return None
@@ -239,7 +269,10 @@ class Probe:
     ) -> Iterator[Callable[[], Any]]:
         shape = weight.shape
         if len(shape) == 3 and hasattr(twin, "_apply_gate") and hasattr(twin, "is_transposed"):
-            # Each of transformers' kernels for a stack of experts hands its product to this.
+            # Each of transformers' kernels for a stack of experts hands this the product with
+            # `gate_up_proj`, and no other. Experts without a gate have the method too.
+            if weight.attribute != "gate_up_proj" or not getattr(twin, "has_gate", True):
+                return
             x = torch.zeros(2, shape[1 if twin.is_transposed else 2], dtype=torch.float32)
             yield lambda: twin._apply_gate(
                 x @ (stand_in[0] if twin.is_transposed else stand_in[0].T)
@@ -252,7 +285,7 @@ class Probe:
         yield from calls_of(twin, list(dict.fromkeys(inputs)), experts)
 
     def _run(
-        self, entry: nn.Module, weight: Projection, parts: int, ways: int, to_heads: bool
+        self, entry: nn.Module, weight: Projection, parts: int, ways: int, to_end: bool
     ) -> Cut | None:
         twins: dict[nn.Module, nn.Module] = {}
         twin = twin_of(entry, self.tree, twins)
@@ -263,7 +296,7 @@ class Probe:
                 vars(twins[own.module])["bias"] = None
         stand_in = vars(twins[weight.module])[weight.attribute]
         for call in self._calls(twin, weight, stand_in):
-            watch = _Watch(stand_in, parts, to_heads)
+            watch = _Watch(stand_in, parts, to_end)
             with contextlib.suppress(Exception, _Enough), watch:
                 call()
             cut = watch.cut()

@@ -9,8 +9,8 @@ from torch import nn
 from shardopt._torch_private import slots_of
 from shardopt.distributed.boxes import Shape
 from shardopt.distributed.weights import shapes_in, unwrapped
+from shardopt.optim.parameters.roles.tree import adapted_layer
 
-ADAPTED = "base_layer"  # PEFT's name for the layer that it has wrapped
 SECOND_FACTOR = re.compile("lora_(b|up)", re.IGNORECASE)
 
 
@@ -30,9 +30,11 @@ def children_of(module: nn.Module) -> dict[str, nn.Module]:
 
 
 def bare(module: nn.Module) -> nn.Module:
+    if (base := adapted_layer(module)) is not None:
+        return bare(base)
     children = children_of(module)
     for name, child in children.items():
-        if name == ADAPTED or (len(children) == 1 and not unwrapped(f"{name}.")):
+        if len(children) == 1 and not unwrapped(f"{name}."):
             return bare(child)
     return module
 
@@ -61,6 +63,10 @@ class Tree:
             yield module
         if module in self._places:
             yield from self.ancestors(self._places[module][0])
+
+    def place(self, module: nn.Module) -> tuple[nn.Module, str] | None:
+        """The module that holds it, and its name there."""
+        return self._places.get(module)
 
     def path(self, module: nn.Module, start: nn.Module | None = None) -> tuple[str, ...]:
         if module is start or module not in self._places:

@@ -24,6 +24,8 @@ INNER_NAME = re.compile(
 )
 # More outputs for each input than a hidden layer has, unless it is small.
 TALL_RATIO, TALL_OUTPUTS = 7, 4096
+# An embedding may have rows for special tokens that are never predicted: a few, or a small share.
+SPECIAL_TOKENS, SPECIAL_SHARE = 4, 1 / 16
 
 DECLARED = "the model declares it its head"
 TOKENS = "a head, with one output for each token"
@@ -39,13 +41,27 @@ def _has_head_word(path: Path) -> bool:
 
 def _declared(tree: Tree, outline: Outline) -> Iterator[Path]:
     for module in tree.paths:
-        for method in filter(None, (getattr(type(module), name, None) for name in DECLARATIONS)):
+        for name in DECLARATIONS:
+            if name not in vars(module) and not hasattr(type(module), name):
+                continue
             found = None
             with contextlib.suppress(Exception):  # as in a pipeline stage that has lost its head
-                found = method(module)
+                found = getattr(module, name)()
             for head in found if isinstance(found, tuple | list | nn.ModuleList) else [found]:
                 if isinstance(head, nn.Module) and head in tree.paths:
-                    yield outline.last_within.get(tree.paths[head], tree.paths[head])
+                    path = tree.paths[head]
+                    kernels = [
+                        own for m, own in outline.convolutions.items() if m in head.modules()
+                    ]
+                    yield outline.last_within.get(path, kernels[-1] if kernels else path)
+
+
+def _is_nearly_a_vocabulary(outline: Outline, linear: Linear) -> bool:
+    """It takes hidden states, and has an output for all but a few of a table's rows."""
+    return linear.inputs in outline.table_widths and any(
+        0 < rows - linear.outputs <= max(SPECIAL_TOKENS, rows * SPECIAL_SHARE)
+        for rows in outline.vocabularies | outline.table_rows
+    )
 
 
 def _in_block(outline: Outline, linear: Linear) -> str | None:
@@ -54,6 +70,9 @@ def _in_block(outline: Outline, linear: Linear) -> str | None:
     if outputs in outline.widths or outline.last_within[path[:-1]] != path:
         return None
     if outputs in outline.vocabularies or outputs == max(outline.table_rows, default=None):
+        return TOKENS
+    is_in_chain = path[-1].isdigit() and path[-2].isdigit()  # a list of `nn.Sequential`s
+    if is_in_chain and _is_nearly_a_vocabulary(outline, linear):
         return TOKENS
     return CLASSES if outputs in outline.classes and _has_head_word(path) else None
 
@@ -96,11 +115,13 @@ def _unread(outline: Outline, index: int) -> str | None:
         return NAMED
     if outputs >= TALL_OUTPUTS and outputs > TALL_RATIO * inputs and is_last_beside:
         return UNREAD
+    is_projection = any({"projection", "projector"} & set(layers.words(name)) for name in path)
+    if not is_projection and _is_nearly_a_vocabulary(outline, outline.linears[index]):
+        return TOKENS
     # A plain chain of layers looks just like a part of a longer one, so nothing is made of it.
     has_body = outline.has_blocks or outline.table_rows or outline.convolutions
     if not has_body or path[-1].isdigit() or index < outline.after_blocks:
         return None
-    is_projection = any({"projection", "projector"} & set(layers.words(name)) for name in path)
     return None if is_projection or outputs in outline.widths else UNREAD
 
 
@@ -126,10 +147,12 @@ def _evidence(outline: Outline, index: int) -> str | None:
 def find_heads(tree: Tree, outline: Outline) -> dict[Path, str]:
     """By path, so that a layer's wrappers and PEFT's copies of it are heads too."""
     heads = {path: NAMED for path in tree.paths.values() if path[-1:] == ("lm_head",)}
+    last = next(reversed(outline.convolutions), None)
     for module, path in outline.convolutions.items():
         outputs = layers.number(module, "out_channels")
         is_output = outputs in outline.vocabularies | outline.classes
-        if is_output and _has_head_word(path) and not is_in_block(path):
+        is_named = _has_head_word(path) or (module is last and not LAST_NAMES.isdisjoint(path[-1:]))
+        if is_output and is_named and not is_in_block(path):
             heads[path] = CLASSES if outputs in outline.classes else TOKENS
     for index, linear in enumerate(outline.linears):
         if reason := _evidence(outline, index):

@@ -8,19 +8,31 @@ from typing import NamedTuple, TypeAlias
 
 from torch import Tensor, nn
 
+from shardopt._torch_private import slots_of
 from shardopt.distributed.weights import unwrapped
 
 Path: TypeAlias = tuple[str, ...]
 
 # PEFT keeps the layer that it adapts, and the copies of a layer that it trains whole, under these.
 BASE = "base_layer"
-PEFT_WRAPPERS = re.compile(rf"(?<![^.])({BASE}|original_module|modules_to_save\.[^.]+)\.")
+PEFT_WRAPPERS = re.compile(r"(?<![^.])(original_module|modules_to_save\.[^.]+)\.")
+ADAPTER = re.compile("[ld]ora|adapter", re.IGNORECASE)
 CONTAINERS = (nn.ParameterDict, nn.ParameterList)
 
 
 def is_in_block(path: Path) -> bool:
     """One of the modules around it has a number, as the layers of a stack do."""
     return any(name[-1:].isdigit() for name in path[:-1])
+
+
+def adapted_layer(module: nn.Module) -> nn.Module | None:
+    """If this module wraps a layer with adapters. A model may call its own stem `base_layer`."""
+    children = dict(module.named_children())
+    if BASE not in children:
+        return None
+    names = (*children, *slots_of(module)[0], type(module).__name__)
+    is_wrapper = hasattr(type(module), "get_base_layer") or any(map(ADAPTER.search, names))
+    return children[BASE] if is_wrapper else None
 
 
 class Home(NamedTuple):
@@ -36,17 +48,25 @@ class Tree:
         self.paths: dict[nn.Module, Path] = {}
         self.adapted: dict[nn.Module, nn.Module] = {}  # for each part of an adapter, its layer
         self._holders: dict[nn.Module, Home] = {}
+        shown = {"": ""}  # each path without the names of adapted layers
+        bases: set[nn.Module | None] = set()
         for path, module in root.named_modules():
-            dotted = PEFT_WRAPPERS.sub("", unwrapped(f"{path}."))
+            parent, _, name = path.rpartition(".")
+            if path:
+                is_base = name == BASE and module in bases
+                shown[path] = shown[parent] + ("" if is_base else f"{name}.")
+            bases.add(adapted_layer(module))
+            dotted = PEFT_WRAPPERS.sub("", unwrapped(shown[path]))
             self.paths[module] = tuple(filter(None, dotted.split(".")))
             for name, child in module.named_children():
                 self._holders.setdefault(child, Home(module, name))
             self._note_adapter(module)
 
     def _note_adapter(self, module: nn.Module) -> None:
-        children = dict(module.named_children())
-        if (base := children.pop(BASE, None)) is not None:
-            parts = (part for child in children.values() for part in child.modules())
+        if (base := adapted_layer(module)) is not None:
+            parts = (
+                part for child in module.children() if child is not base for part in child.modules()
+            )
             self.adapted |= dict.fromkeys([module, *parts], base)
 
     def layers(self) -> Iterator[tuple[nn.Module, Path]]:
