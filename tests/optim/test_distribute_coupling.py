@@ -151,6 +151,65 @@ def test_one_that_does_not_is_not(cls):
     assert isinstance(shardopt.distribute(cls)(parameters()), cls)
 
 
+class Pooled(Descent):
+    """Over the parameters that `source` puts in one pool. None is in no pool."""
+
+    def pool(self, param, group):
+        own = self.source(param, group)
+        every = [(p, self.source(p, g)) for g in self.param_groups for p in g["params"]]
+        return [p.grad for p, pool in every if own is not None and pool == own and p is not param]
+
+    def direction(self, param, group):
+        return param.grad / (1 + sum(grad.norm().item() for grad in self.pool(param, group)))
+
+
+class Counted(Pooled):
+    def direction(self, param, group):
+        return param.grad / (1 + len(self.pool(param, group)))
+
+
+def mixed(grouping):
+    shapes = [(12, 8), (12,), (8, 12), (8,), (), (4, 3, 3, 3), (2, 5, 5), (4, 4, 3, 3), (8, 8)]
+    shapes += [(8,), (), (3, 5, 5), (8, 8), (4, 4, 3, 3)]
+    params = [nn.Parameter(torch.ones(shape)) for shape in shapes]
+    params += [nn.Parameter(torch.ones(7, side, dtype=torch.float64)) for side in (6, 7)]
+    if grouping == "one":
+        return params
+    if grouping == "each":
+        return [{"params": [param]} for param in params]
+    first = [{"params": [param], "limit": 10.0**i} for i, param in enumerate(params[:6])]
+    return [*first, {"params": params[6:], "limit": 1e9}]
+
+
+POOLS = {
+    **{f"{n}-D": lambda p, _, n=n: p.ndim == n or None for n in range(5)},
+    **{f"equal {n}-D": lambda p, _, n=n: p.shape if p.ndim == n else None for n in (1, 2, 4)},
+    "dtype": lambda p, _: p.dtype == torch.float64 or None,
+    "last group": lambda _, group: group["limit"] == 1e9 or None,
+}
+POOLED = [(pool, grouping) for pool in list(POOLS)[:-1] for grouping in ("one", "each")]
+POOLED += [("last group", "options"), ("4-D", "options")]
+
+
+@pytest.mark.parametrize(("pool", "grouping"), sampled(POOLED, *POOLED[2::4], POOLED[-2]))
+def test_coupling_among_any_kind_of_parameter_is_named(pool, grouping):
+    with pytest.warns(UserWarning, match="Pooled couples"):
+        shardopt.distribute(Pooled)(mixed(grouping), source=POOLS[pool])
+
+
+@pytest.mark.parametrize("cls", [Pooled, Counted])
+def test_coupling_among_equal_shapes_that_alternate_is_named(cls):
+    params = [nn.Parameter(torch.ones(shape)) for shape in [(8, 8), (8,)] * 2]
+    with pytest.warns(UserWarning, match=f"{cls.__name__} couples"):
+        shardopt.distribute(cls)(params, source=lambda p, _: p.shape)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_pool_of_a_kind_that_the_user_lacks_is_not():
+    optimizer = shardopt.distribute(Pooled)(parameters(), source=POOLS["4-D"])
+    assert isinstance(optimizer, Pooled)
+
+
 def test_coupling_that_the_user_brings_in_later_is_named_too():
     with warnings.catch_warnings():
         warnings.simplefilter("error")

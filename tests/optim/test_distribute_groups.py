@@ -128,7 +128,9 @@ def test_heavyballs_split_is_its_own_unless_it_lists_sizes():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"algorithm": "lion"}, r"algorithm is 'lion' but must be one of \('muon', 'adamw'\)"),
+        ({"split": (0, [1, 2], 2)}, "without repeats"),
+        ({"algorithm": "AdamW"}, "algorithm is 'AdamW' but"),
+        ({"algorithm": "soap"}, r"algorithm is 'soap' but must be one of \('muon', 'adamw'\)"),
         ({"split": (0, [2, 2])}, r"parameter 0 has the global shape \(6, 4\), which split="),
         ({"num_heads": 4}, "num_heads=4 does not fit"),
         ({"batch_dims": -1}, "batch_dims is -1"),
@@ -137,6 +139,70 @@ def test_heavyballs_split_is_its_own_unless_it_lists_sizes():
 def test_a_role_that_cannot_be_meant_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         one_step(shardopt.distribute(torch.optim.Muon), options)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        *(("split", tag) for tag in ("train", True, 0.8, ("train", "test"), [0.8, 0.2])),
+        *(("algorithm", tag) for tag in ("ppo", "SGD", 3, None)),
+        ("batch_dims", "auto"),
+        ("batch_dims", (0, 1)),
+        ("num_heads", "all"),
+        ("use_muon", ""),
+    ],
+)
+def test_a_tag_under_one_of_our_keys_passes_with_a_warning(key, value):
+    with pytest.warns(UserWarning, match=f"has '{key}', which SGD does not use"):
+        got, optimizer = one_step(shardopt.distribute(torch.optim.SGD), {key: value})
+    assert torch.equal(got, one_step(torch.optim.SGD, {})[0])
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert optimizer.param_groups[0][key] == value
+
+
+def described(layout):
+    model, extras = layouts.build(layout, SPECS)
+    return shardopt.distribute(torch.optim.Muon)(grouped(model), **extras).describe()
+
+
+def test_describe_shows_what_each_weight_gets():
+    qkv, head, frozen = nn.Linear(4, 12), nn.Linear(4, 9, False), nn.Linear(4, 4, False)
+    model = nn.ModuleDict({"qkv": qkv, "head": head, "frozen": frozen.requires_grad_(False)})
+    groups = [
+        {"params": qkv.parameters(), "split": (0, [4, 4, 4])},
+        {"params": frozen.parameters()},
+    ]
+    optimizer = shardopt.distribute(torch.optim.Muon)(groups, model=model)
+    optimizer.add_param_group({"params": head.parameters(), "use_muon": False})
+    rows = optimizer.describe()
+    assert {name: tuple(row) for name, row in rows.items()} == {
+        "frozen.weight": ("frozen", [], "frozen, since it does not require a gradient", (4, 4)),
+        "head.weight": ("adamw", [], "its group asks for AdamW", (9, 4)),
+        "qkv.bias": ("adamw", [], "Muon takes only matrices", (12,)),
+        "qkv.weight": (
+            "muon",
+            [(4, 4)] * 3,
+            "Muon takes it in parts, by its group's split",
+            (12, 4),
+        ),
+    }
+    assert type(rows) is type(shardopt.optim.Muon(model).describe())
+    assert "3 of 4x4" in repr(rows)
+
+
+@pytest.mark.parametrize("layout", ["fsdp2", "ddp"])
+def test_describe_is_the_same_on_every_layout(layout):
+    wanted = ranks.run(1, described, None)[0]
+    assert len(wanted) == len(SPECS)
+    assert ranks.run(2, described, layout) == [wanted] * 2
+
+
+def test_a_classs_own_describe_stays():
+    class Described(torch.optim.SGD):
+        def describe(self):
+            return "mine"
+
+    assert one_step(shardopt.distribute(Described), {})[1].describe() == "mine"
 
 
 def test_a_role_changes_neither_in_mid_run_nor_by_a_load():

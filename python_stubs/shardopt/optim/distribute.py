@@ -1,5 +1,6 @@
 """Gives an unmodified optimizer class a subclass that takes sharded parameters."""
 
+import inspect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar, cast
@@ -11,6 +12,8 @@ from torch.optim import Optimizer
 
 from shardopt._torch_private import clear_state_dict_hooks, have_gradients_unscaled
 from shardopt.distributed.weights import Reader, Weight, unpack
+from shardopt.optim.description import Description, unread_weights
+from shardopt.optim.engines.foreign import rows
 from shardopt.optim.engines.foreign.adapter import Adapter
 from shardopt.optim.engines.foreign.alone import alone, has_other_ranks
 from shardopt.optim.engines.foreign.call import calling
@@ -219,6 +222,13 @@ class Distributed(ShardedOptimizer):
         if name in ("train", "eval"):
             self._factory.is_training = name == "train" and all([*args, *kwargs.values()])
 
+    def describe(self) -> Description:
+        """By name, what each weight gets and why. It prints as a table. Not collective."""
+        placements, groups = self._planner.plan.placements, self._groups()
+        group_of = {weight: own.group for weight, own in placements.items()}
+        group_of |= unread_weights(groups, placements, self._planner.tracker)
+        return rows.describe(self._factory, group_of, groups)
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
         self._engine.show(self._context().groups)
@@ -257,6 +267,8 @@ def distributed_class(
         methods = {name: _collective(name) for name in WEIGHT_METHODS if hasattr(cls, name)}
         namespace = {"wrapped": cls, "_adapter": adapter, "_is_exact": exact}
         namespace |= {"__module__": cls.__module__, "__doc__": cls.__doc__}
+        if hasattr(cls, "describe"):  # its own comes first
+            namespace["describe"] = inspect.getattr_static(cls, "describe")
         _classes[key] = type(
             cls.__name__, (Distributed, cls), {**namespace, **methods, **adapter.methods}
         )

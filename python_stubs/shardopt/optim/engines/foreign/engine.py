@@ -317,9 +317,25 @@ class ForeignEngine:
         with self._holding(instance, crew, state):
             return saving.contents_of(instance, self.factory.arguments)
 
+    def _try_loading(self, crew: Crew, data: Tensor, saved_on: str) -> None:
+        """Into a scratch instance, so that no save succeeds whose load would fail."""
+        with unnoticed(crew), torch.inference_mode(False), torch.no_grad():
+            scratch = self.factory.build([self._scratch_member(weight) for weight in crew])
+            try:
+                saving.restore(scratch, saving.from_bytes(data, saved_on, HOST))
+            except Exception as error:
+                raise TypeError(f"something that a new instance does not take ({error})") from None
+
+    def _scratch_member(self, weight: Weight) -> Member:
+        is_own_copy = not weight.is_plain
+        return self._new_member(weight) if is_own_copy else self.factory.member(weight, None)
+
     def _to_bytes(self, instance: Instance, crew: Crew, state: entries.State) -> Tensor:
         try:
-            return saving.to_bytes(self._contents(instance, crew, state))
+            contents = self._contents(instance, crew, state)
+            data = saving.to_bytes(contents)
+            if not saving.is_plain(contents):
+                self._try_loading(crew, data, instance.device_type)
         except TypeError as error:
             raise TypeError(
                 f"the state of {self._carrier(crew).label} could never be loaded, so it is not "
@@ -327,6 +343,7 @@ class ForeignEngine:
                 "containers or objects of its own package, or list the class in "
                 "torch.serialization.add_safe_globals."
             ) from None
+        return data
 
     def export(self, context: Context) -> dict[Weight, tuple[Header, dict[str, ShardedState]]]:
         own: dict[Weight, Header] = {

@@ -171,9 +171,12 @@ class Factory:
         optimizer = self.construct([(m.name, param) for m in members for param in m.params])
         return Instance(members, optimizer, seen, dict(self.attributes))
 
-    def warn_of_unread(self, keys: Collection[Any]) -> None:
+    def warn_of_unread(self, options: Group) -> None:
         known = sorted(self.defaults.keys() - set(MEMBERS))
-        keys = [key for key in keys if key not in ROLES]
+        for key in self.own_options(options):
+            if key in ROLES and key not in self.keys and key not in known:
+                warn_unread(key, known, self.cls.__name__)
+        keys = [key for key in options if key not in ROLES]
         for key in unread(keys, known) if "lr" in known else ():  # some list no defaults at all
             if key in USUAL_OPTIONS or nearest(key, known, cutoff=0.8):
                 warn_unread(key, known, self.cls.__name__)

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
+from numbers import Integral
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from shardopt.distributed.boxes import Box, Shape
 from shardopt.optim.options import SPLIT, Group, count
 
 ROLES = ("algorithm", "use_muon", "split", "num_heads", "batch_dims")
+OUR_ALGORITHMS = ("adamw", "kron", "muon", "shampoo", "soap")
 
 
 class Form(NamedTuple):
@@ -48,14 +50,31 @@ def keys_read_by(cls: type) -> frozenset[str]:
     return frozenset(_words(tuple(methods)))
 
 
+def _is_count(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def _is_meant(cls: type, name: str, value: Any) -> bool:
+    """It has the form of ours, whether or not it is right. `"split": "train"` is a user's tag."""
+    is_list = isinstance(value, tuple | list) and len(value) > 0
+    if name == "algorithm":
+        own = cls.__name__.lower()
+        is_ours = isinstance(value, str) and value.lower() in set(OUR_ALGORITHMS) - {own}
+        return is_ours or (isinstance(value, str) and value == own)
+    if name == "use_muon":
+        return isinstance(value, Integral)
+    if name == "split":
+        is_cut = is_list and len(value) > 1 and isinstance(value[1], tuple | list)
+        return value is None or (is_cut and _is_count(value[0]))
+    is_counts = name == "num_heads" and is_list and all(map(_is_count, value))
+    return value is None or _is_count(value) or is_counts
+
+
 def roles_in(cls: type, options: Group) -> Group:
-    """Not those that are the class's own options, as HeavyBall's `split=True` is."""
-    roles = {k: options[k] for k in ROLES if k in options and k not in keys_read_by(cls)}
-    if isinstance(split := options.get("split"), tuple | list) and isinstance(
-        split[-1] if split else None, tuple | list
-    ):
-        roles["split"] = split
-    return roles
+    """Not tags, nor the class's own options, as HeavyBall's `split=True` is."""
+    meant = {k: options[k] for k in ROLES if k in options and _is_meant(cls, k, options[k])}
+    read = keys_read_by(cls)
+    return {k: v for k, v in meant.items() if k not in read or (k == "split" and v is not None)}
 
 
 def check_roles(cls: type, roles: Group) -> None:
@@ -65,6 +84,8 @@ def check_roles(cls: type, roles: Group) -> None:
     for name, rule in (("split", SPLIT), ("num_heads", count(1)), ("batch_dims", count(0))):
         if roles.get(name) is not None:
             rule.check(name, roles[name])
+    if len(roles.get("split") or ()) > 2:
+        raise ValueError("distribute takes split=(dim, sizes), without repeats; list every size")
     if roles.get("split") and roles.get("num_heads"):
         raise ValueError("a group has both split and num_heads; give the heads' sizes in split")
 

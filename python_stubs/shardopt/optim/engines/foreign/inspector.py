@@ -5,7 +5,7 @@ import math
 import warnings
 from collections.abc import Sequence
 from types import GeneratorType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,14 +16,13 @@ from torch.optim import Optimizer
 from shardopt._torch_private import tree_leaves
 from shardopt.distributed.boxes import Shape
 from shardopt.optim.engines.foreign.alone import CommunicationError, has_other_ranks
-from shardopt.optim.engines.foreign.factory import Factory, Recipe
+from shardopt.optim.engines.foreign.factory import Factory
 from shardopt.optim.engines.foreign.instance import changes
 from shardopt.optim.engines.foreign.probe import Findings, Probe, Sample
 from shardopt.optim.engines.foreign.streams import EVERY
 from shardopt.optim.options import Group
 
-MAX_GROUPS = 4
-MAX_SHAPES = 3  # in each group
+MAX_SETTINGS = 8  # groups that differ in their options; any more count as one
 LARGER_SIDE = 64  # for a class whose options do not fit the tiny shapes
 MAX_REPEATS = 8  # after options change in mid-run
 MAX_REMEMBERED = 256
@@ -49,15 +48,31 @@ def _roughly(value: Any) -> Any:
     return Tensor if isinstance(value, Tensor) else value
 
 
-def _telling(shapes: Sequence[Shape]) -> list[int]:
-    """The first two, one with each number of dimensions, and two matrices of one shape."""
-    by_length = {len(shape): index for index, shape in reversed(list(enumerate(shapes)))}
-    chosen = {0, min(1, len(shapes) - 1), *sorted(by_length.values())[:MAX_SHAPES]}
-    first_with: dict[Shape, int] = {}
-    for index, shape in enumerate(shapes):
-        if first_with.setdefault(shape, index) != index and len(shape) > 1:
-            return sorted(chosen | {first_with[shape], index})
-    return sorted(chosen)
+class _Part(NamedTuple):
+    """A parameter as the class gets it."""
+
+    name: str
+    shape: Shape
+    dtype: torch.dtype
+    group: int
+    setting: int  # the same for the groups whose options are alike
+
+
+def _telling(parts: Sequence[_Part]) -> list[_Part]:
+    """A class may pool over any kind of parameter, so this takes pairs of each kind that there is.
+
+    Of each, the first pair in one group and in two, with one shape and with two.
+    """
+    firsts: dict[Any, int] = {}
+    pairs: dict[Any, tuple[int, int]] = {}
+    for index, part in enumerate(parts):
+        tensor = len(part.shape), part.dtype
+        for kind in (part.setting, tensor, (part.setting, tensor)):
+            for link in (None, part.group, part.shape, (part.group, part.shape)):
+                first = firsts.setdefault((kind, link), index)
+                alike = parts[first].group == part.group, parts[first].shape == part.shape
+                pairs.setdefault((kind, first == index, alike), (first, index))
+    return [parts[index] for index in sorted({index for pair in pairs.values() for index in pair})]
 
 
 class Inspector:
@@ -75,25 +90,22 @@ class Inspector:
         kinds = {k: _roughly(v) for k, v in options.items() if k in read and k != "lr"}
         return repr(kinds | {"weight_decay": kinds.get("weight_decay") not in (0, None)})
 
-    def _groups(self) -> list[dict[str, Recipe]]:
-        """Those that differ in their options come first."""
-        groups: dict[int, dict[str, Recipe]] = {}
+    def _parts(self) -> list[_Part]:
+        parts, settings = [], dict[str, int]()
+        by_group: dict[int, int] = {}
         for name, recipe in self.factory.recipes.items():
-            if not recipe.form.is_adamw and 0 not in recipe.shape:
-                groups.setdefault(recipe.given, {})[name] = recipe
-        distinct: dict[str, dict[str, Recipe]] = {}
-        for group in groups.values():
-            name, recipe = next(iter(group.items()))
-            distinct.setdefault(self._kind(self._now.get(name, recipe.first_options)), group)
-        others = [group for group in groups.values() if group not in distinct.values()]
-        return [*distinct.values(), *others[:1]][:MAX_GROUPS]
+            if recipe.form.is_adamw or 0 in recipe.shape:
+                continue
+            if (group := recipe.given) not in by_group:
+                kind = self._kind(self._now.get(name, recipe.first_options))
+                by_group[group] = settings.setdefault(kind, min(len(settings), MAX_SETTINGS))
+            shapes = recipe.form.shapes(recipe.shape)
+            parts += [_Part(name, shape, recipe.dtype, group, by_group[group]) for shape in shapes]
+        return parts
 
     def _samples(self, is_tiny: bool) -> list[Sample]:
         """Sides that are equal stay so, since a class may stack or pair its parameters."""
-        chosen = []
-        for group in self._groups():
-            parts = [(n, s, r.dtype) for n, r in group.items() for s in r.form.shapes(r.shape)]
-            chosen += [parts[index] for index in _telling([shape for _, shape, _ in parts])]
+        chosen = [(part.name, part.shape, part.dtype) for part in _telling(self._parts())]
         sides = sorted({side for _, shape, _ in chosen for side in shape if side > 2})
         limits = {side: 3 + rank if is_tiny else LARGER_SIDE for rank, side in enumerate(sides)}
         samples: list[Sample] = []

@@ -9,7 +9,7 @@ import functools
 import random
 import sys
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, MutableMapping, MutableSet, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from shardopt._torch_private import tree_leaves
 from shardopt.optim.options import Group
 from shardopt.optim.parameters.groups import group_options
 
@@ -25,6 +26,7 @@ KIND = "shardopt_kind"  # in what stands for anything else that is not data
 OWN_ATTRIBUTES = ("state", "param_groups", "defaults")
 LEAVES = (bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 FACTORIES = {cls.__name__: cls for cls in (dict, list, set, int, float)}
+LEAST_ADDRESS = 2**20  # a whole number above this, as a key, is taken for an id or an address
 
 
 class NotDataError(Exception):
@@ -47,10 +49,14 @@ def attributes_of(optimizer: Optimizer) -> Group:
     return {name: value for name, value in vars(optimizer).items() if name not in OWN_ATTRIBUTES}
 
 
-def has_state_dicts(saved: Any) -> bool:
+def has_tags(saved: Any, tags: Sequence[str] = (OBJECT, KIND)) -> bool:
     if type(saved) is dict:
-        return OBJECT in saved or any(map(has_state_dicts, saved.values()))
-    return type(saved) in (list, tuple) and any(map(has_state_dicts, saved))
+        return any(tag in saved for tag in tags) or has_tags(list(saved.values()), tags)
+    return type(saved) in (list, tuple) and any(has_tags(item, tags) for item in saved)
+
+
+def has_state_dicts(saved: Any) -> bool:
+    return has_tags(saved, [OBJECT])
 
 
 def _name_of(cls: type) -> str:
@@ -84,6 +90,23 @@ def _fields(value: Any) -> Group:
     return held | getattr(value, "__dict__", {})
 
 
+def _frame_of(optimizer: Optimizer) -> list[Any]:
+    """The containers of which an attribute may be a second name, and must not become a copy."""
+    groups = optimizer.param_groups
+    return [optimizer.state, groups, *(own for group in groups for own in (group, group["params"]))]
+
+
+def _is_by_address(value: Any) -> bool:
+    keys = tree_leaves(list(value)) if isinstance(value, dict) else ()
+    return any(type(key) is int and key > LEAST_ADDRESS for key in keys)
+
+
+def _lists_the_same(own: Any, new: Any) -> bool:
+    """Then `own` stays, since the class may hold that very list elsewhere too."""
+    is_list = type(own) is type(new) is list and len(own) == len(new)
+    return is_list and all(a is b for a, b in zip(own, new, strict=True))
+
+
 def _tagged(kind: str, *contents: Any) -> Group:
     return {KIND: kind, "contents": list(contents)}
 
@@ -96,6 +119,8 @@ class Packer:
         self._optimizer, self._params = optimizer, params
         self._uses_state_dicts, self._compact = uses_state_dicts, compact
         self._met = {id(each): index for index, each in enumerate([optimizer, *params])}
+        self._ids = {id(param): index for index, param in enumerate(params, 1)}
+        self._frame = {id(each): index for index, each in enumerate(_frame_of(optimizer))}
         self._is_optional = False
         self._references = self._belongings = 0  # the parameters met, and other tensors or objects
 
@@ -110,8 +135,9 @@ class Packer:
             met, references, belongings = dict(self._met), self._references, self._belongings
             try:
                 own = self.pack(value)
-                if self._references > references and self._belongings == belongings:
-                    raise NotDataError  # it only lists the parameters
+                only_lists = self._references > references and self._belongings == belongings
+                if only_lists and _is_by_address(value):
+                    raise NotDataError  # it leads from views back to their parameters
                 packed[name] = own
             except NotDataError:
                 self._met = met
@@ -125,6 +151,8 @@ class Packer:
         if id(value) in self._met:
             self._references += isinstance(value, Tensor)
             return _tagged("again", self._met[id(value)])
+        if id(value) in self._frame:
+            return _tagged("frame", self._frame[id(value)])
         if isinstance(value, Tensor):
             self._belongings += 1
             return self._tensor(value)
@@ -133,6 +161,8 @@ class Packer:
         for way in (self._container, self._generator, self._numpy, self._object):
             if (packed := way(value)) is not None:
                 return packed
+        if self._is_optional and (packed := self._refill(value)) is not None:
+            return packed
         if self._is_optional and not isinstance(value, Iterator):  # whose place would be lost
             raise NotDataError
         return value
@@ -146,6 +176,10 @@ class Packer:
         return value.clone() if self._compact and storage.nbytes() > value.nbytes else value
 
     def _key(self, key: Any) -> Any:
+        if type(key) is int and key in self._ids:
+            return _tagged("id", self._ids[key])
+        if type(key) is tuple:
+            return tuple(map(self._key, key))
         return _tagged("again", self._met[id(key)]) if id(key) in self._met else self.pack(key)
 
     def _pairs(self, value: Any) -> list[Any]:
@@ -155,18 +189,27 @@ class Packer:
         cls = type(value)
         if cls in (list, tuple):
             return cls(map(self.pack, value))
-        if cls is set and is_data(value):
-            return value
+        if cls in (set, frozenset):
+            is_plain = cls is set and is_data(value) and self._ids.keys().isdisjoint(value)
+            return value if is_plain else _tagged(cls.__name__, list(map(self._key, value)))
         if cls in (dict, OrderedDict):
-            if all(isinstance(key, str | int) for key in value):
+            if all(isinstance(key, str | int) and key not in self._ids for key in value):
                 return cls({key: self.pack(item) for key, item in value.items()})
-            return _tagged("dict", self._pairs(value), None)
+            return _tagged("dict" if cls is dict else "ordered", self._pairs(value), None)
         if cls is defaultdict and value.default_factory in FACTORIES.values():
             return _tagged("dict", self._pairs(value), value.default_factory.__name__)
         if cls is deque:
             return _tagged("deque", self.pack(list(value)), value.maxlen)
         if cls in (range, slice):
             return _tagged(cls.__name__, *self.pack([value.start, value.stop, value.step]))
+        return None
+
+    def _refill(self, value: Any) -> Any:
+        """Any other container is filled again, so the constructor has to make it."""
+        if isinstance(value, MutableMapping) and value:
+            return _tagged("refill", self._pairs(value))
+        if isinstance(value, MutableSet) and value:
+            return _tagged("refill", [(self._key(key), None) for key in value])
         return None
 
     def _generator(self, value: Any) -> Any:
@@ -224,7 +267,8 @@ class Unpacker:
         self._filled: set[int] = set()
 
     def update(self, own: Group, saved: Group) -> None:
-        own.update({name: self.unpack(own.get(name), value) for name, value in saved.items()})
+        new = {name: self.unpack(own.get(name), value) for name, value in saved.items()}
+        own.update({k: v for k, v in new.items() if not _lists_the_same(own.get(k), v)})
 
     def unpack(self, own: Any, saved: Any) -> Any:
         """`saved`, in the very tensors and objects of `own` wherever they fit."""
@@ -260,6 +304,16 @@ class Unpacker:
             case "dict":
                 pairs = self._pairs(first)
                 return defaultdict(FACTORIES[rest[0]], pairs) if rest[0] else pairs
+            case "frame":
+                return _frame_of(self._optimizer)[first]
+            case "id":
+                return id(self._met[first])
+            case "ordered":
+                return OrderedDict(self._pairs(first))
+            case "set" | "frozenset":
+                return (set if kind == "set" else frozenset)(self.unpack(None, first))
+            case "refill":
+                return self._refilled(own, self._pairs(first))
             case "deque":
                 return deque(self.unpack(None, first), *rest)
             case "range" | "slice":
@@ -280,6 +334,17 @@ class Unpacker:
                 stream.setstate(first)
                 return stream
         return self._numpy(kind, self.unpack(None, first), *rest)
+
+    def _refilled(self, own: Any, pairs: dict[Any, Any]) -> Any:
+        if not isinstance(own, MutableMapping | MutableSet):
+            raise ValueError("the constructor does not make one of its containers")
+        own.clear()
+        for key, item in pairs.items():
+            if isinstance(own, MutableSet):
+                own.add(key)
+            else:
+                own[key] = item
+        return own
 
     def _numpy(self, kind: str, first: Any, *rest: Any) -> Any:
         numpy: Any = sys.modules["numpy"]

@@ -5,6 +5,8 @@ The question is whether an instance for each parameter gives what one for all of
 
 import contextlib
 import io
+import itertools
+import math
 import random
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -37,6 +39,7 @@ EARLY_SCALES, LATE_SCALES = (1.0, 0.5, 2.0, 0.01, 1.0), (1.0, 1e4, 1e-4)
 # Of the samples' weights, in turn. The least shows a movement that the others would round away.
 SIZES = (0.1, 1e-7, 1.0)
 ROUNDING = 1e-4  # of a weight's whole movement
+STACKED_ROUNDING = 0.05  # of its first step, which a class may compute on a stack, in 16 bits
 
 
 class Sample(NamedTuple):
@@ -183,6 +186,24 @@ def _agree(first: Trace, second: Trace, among: Collection[int]) -> bool:
     return all(torch.equal(a.nan_to_num(), b.nan_to_num()) for a, b in pairs)
 
 
+def _differ(together: Trace, apart: Trace, starts: dict[int, Tensor], tolerance: float) -> bool:
+    return any(
+        (a[i] - b[i]).float().norm() > tolerance * (a[i] - starts[i]).float().norm()
+        for a, b in zip(together, apart, strict=False)
+        for i in a.keys() & b.keys()
+    )
+
+
+def _separating(count: int) -> list[set[int]]:
+    """A few sets. For any two numbers below `count`, one of them has the first without the second.
+
+    Each number goes in its own choice of half the sets, and no such choice contains another.
+    """
+    size = next(n for n in itertools.count(2) if math.comb(n, n // 2) >= count)
+    choices = list(itertools.combinations(range(size), size // 2))[:count]
+    return [{i for i, choice in enumerate(choices) if own in choice} for own in range(size)]
+
+
 class Probe:
     def __init__(
         self,
@@ -237,23 +258,26 @@ class Probe:
     def _reads_other_data(self, every: Sequence[int]) -> bool:
         """Whether other values in some parameters change a bit of the rest."""
         usual = _Run(self, every, ()).trace()
-        halves = (every[::2], every[1::2])
-        trials = (
-            (_Run(self, every, altered).trace(), kept) for altered, kept in (halves, halves[::-1])
+        return not all(
+            _agree(usual, _Run(self, every, altered).trace(), set(every) - altered)
+            for altered in _separating(len(every))
         )
-        return not all(_agree(usual, trace, kept) for trace, kept in trials)
 
     def _reads_its_place(self, every: Sequence[int]) -> bool:
         """Whether a parameter's position, or the number or sizes of the others, matter."""
         chosen = [index for index in every if not self.samples[index].is_twin]
         run = _Run(self, chosen, ())
         starts = run.weights()
-        for together, apart in zip(run.trace(), self._apart(chosen), strict=False):
-            for index in together.keys() & apart.keys():
-                gap, move = together[index] - apart[index], together[index] - starts[index]
-                if gap.float().norm() > ROUNDING * move.float().norm():
-                    return True
-        return False
+        return _differ(run.trace(), self._apart(chosen), starts, ROUNDING)
+
+    def _counts_twins(self, every: Sequence[int]) -> bool:
+        """The same among those of one shape. Later steps would magnify a stack's rounding."""
+        together, *apart = (_Run(self, own, ()) for own in (every, *([index] for index in every)))
+        starts = together.weights()
+        for run in (together, *apart):
+            run.step()
+        singly = {index: weights for run in apart for index, weights in run.weights().items()}
+        return _differ([together.weights()], [singly], starts, STACKED_ROUNDING)
 
     def _couples(self, run: _Run, together: Trace, communicates: bool) -> bool:
         every = list(range(len(self.samples)))
@@ -267,7 +291,9 @@ class Probe:
             has_own = any(isinstance(v, random.Random) for v in vars(run.optimizer).values())
             if self._drawn - {TORCH} or (self._drawn and has_own):
                 return False
-            if not self._reads_its_place(every):
+            if not (
+                self._reads_its_place(every) or (not self._drawn and self._counts_twins(every))
+            ):
                 return False
         if communicates:
             raise CommunicationError(self.name, "it shares its parameters out among the ranks")

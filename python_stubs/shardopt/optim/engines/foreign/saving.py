@@ -16,6 +16,7 @@ from shardopt.optim.engines.foreign.packing import (
     attributes_of,
     data_in,
     has_state_dicts,
+    has_tags,
     is_data,
 )
 from shardopt.optim.options import Group
@@ -48,12 +49,26 @@ def _key(key: Any, instance: Instance) -> Any:
     return key
 
 
+def _flat(entries: dict[Any, Any]) -> list[Any]:
+    return [*entries, *entries.values()]
+
+
 def _with_keys(attributes: Group, change: Callable[[Any], Any]) -> Group:
     """Some classes keep a second state in an attribute, by the parameters' ids."""
-    return {
-        name: {change(k): v for k, v in value.items()} if type(value) is dict else value
-        for name, value in attributes.items()
-    }
+
+    def key_for(key: Any) -> Any:
+        return change(key) if isinstance(key, int | tuple) else key
+
+    def changed(value: Any) -> Any:
+        if type(value) is set:
+            return set(map(key_for, value))
+        if type(value) is dict:
+            new = {key_for(key): changed(item) for key, item in value.items()}
+            is_kept = all(a is b for a, b in zip(_flat(value), _flat(new), strict=True))
+            return value if is_kept else new  # it may be a group, under a second name
+        return value
+
+    return {name: changed(value) for name, value in attributes.items()}
 
 
 def contents_of(instance: Instance, arguments: Sequence[Any]) -> Contents:
@@ -85,6 +100,12 @@ def contents_of(instance: Instance, arguments: Sequence[Any]) -> Contents:
     return contents
 
 
+def is_plain(contents: Contents) -> bool:
+    """Tensors and numbers under plain keys, which any new instance takes."""
+    keys, states = ([pair[side] for pair in contents["state"]] for side in (0, 1))
+    return "rest" not in contents and is_data(keys) and is_data(states) and not has_tags(states)
+
+
 def to_bytes(contents: Contents) -> Tensor:
     """It raises a `TypeError` for what no load would take."""
     file = io.BytesIO()
@@ -111,7 +132,7 @@ def from_bytes(data: Tensor, saved_on: str, device: torch.device) -> Contents:
 
 
 def _rekeyed(key: Any, params: Sequence[Tensor], old: Address | None) -> Any:
-    if isinstance(key, tuple) and key[:1] == (PLACE,):
+    if isinstance(key, tuple) and key and isinstance(key[0], str) and key[0] == PLACE:
         kind, param, offset = key[1], params[key[2]], key[3]
         return {"parameter": param, "id": id(param), "address": param.data_ptr() + offset}[kind]
     if isinstance(key, tuple):
