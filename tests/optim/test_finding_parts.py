@@ -141,6 +141,13 @@ def test_a_fused_layer_inside_a_wrapper(layers):
     assert ("uncertain" in row.reason) == (layers == 2)
 
 
+def test_a_list_of_wrapped_fused_layers_is_uncertain():
+    model = nn.ModuleDict({"qkvs": nn.ModuleList(nn.Sequential(nn.Linear(4, 12)) for _ in "ab")})
+    row = shardopt.optim.Muon(model, split_fused=True).describe()["qkvs.0.0.weight"]
+    assert row.matrices == [(12, 4)]
+    assert "uncertain" in row.reason
+
+
 def _read_on_one_rank():
     return torch.distributed.get_rank() or _cuts(Talkative(), split_fused=True)
 

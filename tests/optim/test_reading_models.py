@@ -79,6 +79,10 @@ CASES = {
         lambda: Model(base_layer=linear(WIDTH), blocks=body(), z=linear(3)),
         "z",
     ),
+    "a projector with as many outputs as there are tokens": (
+        lambda: transformer(WIDTH, lm_head=linear(WIDTH), projector=Model(z=nn.Linear(6, WIDTH))),
+        "a lm_head",
+    ),
     "a chain with an embedding": (
         lambda: nn.Sequential(nn.Embedding(TOKENS, WIDTH), block(), linear(TOKENS)),
         "0 2",

@@ -128,6 +128,9 @@ class Layouts:
         if _fused(weight.name) or _is_attention(weight.owner):
             return None
         place = self.tree.place(weight.owner)
+        listed = self.tree.place(place[0]) if place and place[1].isdigit() else None
+        if listed and _fused(listed[1].lower()):  # one of several, which may each have one head
+            raise UncertainError
         if not place or not (names := _fused(name := place[1].lower())):
             return None
         if any(self._siblings(weight)):  # it holds the parts apart

@@ -17,6 +17,8 @@ SURE_NAMES = {"lm_head", "head", "embed_out", "classifier", "unembed", "to_logit
 LAST_NAMES = {"output", "fc"}
 HEAD_WORDS = {"head", "heads", "classifier", "classifiers", "score", "logits", "predictor"}
 TOKEN_WORDS = {"decoder", "head", "lm", "logits"}
+# Modules outside the blocks that pass hidden states on, as from a vision tower to a language model.
+BRIDGE_WORDS = {"projector", "projection", "connector", "resampler", "merger", "attn", "attention"}
 # Layers whose outputs are cut up or compared, so that no other layer takes as many inputs.
 INNER_NAME = re.compile(
     r"(.*_)?(w?qkv|w?kv|w?[qkv]|query|key|gate|router|up|attn|attention|pooler|ffn|mlp)(_.*)?"
@@ -125,6 +127,13 @@ def _unread(outline: Outline, index: int) -> str | None:
     return None if is_projection or outputs in outline.widths else UNREAD
 
 
+def _is_within_a_bridge(outline: Outline, linear: Linear) -> bool:
+    """It gives hidden states, though the vocabulary or the classes may be as many."""
+    around = {word for name in linear.path[:-1] for word in layers.words(name)}
+    is_named = _has_head_word(linear.path) or linear.path[-1] in SURE_NAMES
+    return bool(around & BRIDGE_WORDS) and linear.outputs in outline.table_widths and not is_named
+
+
 def _evidence(outline: Outline, index: int) -> str | None:
     linear = outline.linears[index]
     path = linear.path
@@ -136,6 +145,8 @@ def _evidence(outline: Outline, index: int) -> str | None:
         return None if is_inner else _in_block(outline, linear)
     if reason := _of_the_vocabulary(outline, index):
         return reason
+    if _is_within_a_bridge(outline, linear):
+        return None
     is_last = path == outline.last_within[()]
     reason = _last_of_all(outline, linear) if is_last else None
     if not (reason or is_inner or outline.feeds_another(index)):
