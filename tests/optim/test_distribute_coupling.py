@@ -241,6 +241,16 @@ def test_the_probe_leaves_no_trace(cls):
     assert optimizer.param_groups[0]["step"] == 0
 
 
+def test_a_global_hook_sees_one_step_and_none_of_the_instances():
+    optimizer, seen = shardopt.distribute(Descent)(params := parameters()), []
+    for param in params:
+        param.grad = torch.ones_like(param)
+    with register_optimizer_step_pre_hook(lambda stepped, *_: seen.append(stepped)):
+        optimizer.step()
+    assert seen == [optimizer]
+    assert all(param.lt(1).all() for param in params)
+
+
 def on_the_host(layout):
     random.seed(torch.distributed.get_rank())
     before = random.getstate()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardopt._torch_private import tree_leaves
+from shardopt._torch_private import step_without_global_hooks, tree_leaves
 from shardopt.distributed import checkpoint, tallies
 from shardopt.distributed.boxes import Box
 from shardopt.distributed.checkpoint import ShardedState
@@ -261,7 +261,7 @@ class ForeignEngine:
 
     def prepare_step(self, context: Context, grads: Gradients, idle: bool) -> Callable[[], None]:
         self.allocate(context)
-        call = self._new_call(context, calling("step"), grads)
+        call = self._new_call(context, step_without_global_hooks, grads)
         return functools.partial(self._run, call, context, idle)
 
     def call_on_weights(self, context: Context, method: Method) -> None:
