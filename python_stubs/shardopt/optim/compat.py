@@ -10,7 +10,7 @@ import sys
 import traceback
 from collections.abc import Collection, Mapping, Sequence
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -67,13 +67,19 @@ def positions_in_zero() -> dict[Tensor, int]:
     return {param: position for position, param in enumerate(params)}
 
 
-def whole_load_options() -> StateDictOptions | None:
-    """Those of the `set_optimizer_state_dict` that is loading a full state dict, if one is."""
-    for frame, _ in traceback.walk_stack(None):
-        if f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}" == private.LOADING_WHOLE:
-            found = (own for own in frame.f_locals.values() if isinstance(own, StateDictOptions))
-            return next(found, StateDictOptions(broadcast_from_rank0=True))
-    return None
+class WholeLoad(NamedTuple):
+    is_broadcast: bool
+    groups: Sequence[Mapping[str, Any]]  # the checkpoint's, in the optimizer's order, if it is here
+
+
+def whole_load() -> WholeLoad | None:
+    """If `set_optimizer_state_dict` is loading a full state dict."""
+    if (frame := _frame_of([private.LOADING_WHOLE])) is None:
+        return None
+    found = (own for own in frame.f_locals.values() if isinstance(own, StateDictOptions))
+    options = next(found, StateDictOptions(broadcast_from_rank0=True))
+    saved = frame.f_locals.get("optim_state_dict") or {}
+    return WholeLoad(options.broadcast_from_rank0, saved.get("param_groups", ()))
 
 
 def _instances(cls: type[T]) -> list[T]:

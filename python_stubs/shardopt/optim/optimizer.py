@@ -13,7 +13,14 @@ from shardopt._torch_private import is_in_backward, local_of, state_dict_hooks
 from shardopt.distributed import tallies
 from shardopt.distributed.weights import Reader, Weight, is_sharded
 from shardopt.optim import compat
-from shardopt.optim.checkpoint import compacting, donors, fitting, matching, state_dicts
+from shardopt.optim.checkpoint import (
+    compacting,
+    donors,
+    fitting,
+    late_options,
+    matching,
+    state_dicts,
+)
 from shardopt.optim.checkpoint.adoption import Uptake
 from shardopt.optim.deepspeed import DeepSpeedAware, keep_in_trainer
 from shardopt.optim.engines.protocol import Context, Counts, Engine, Gradients, Place, as_grouped
@@ -209,9 +216,10 @@ class ShardedOptimizer(DeepSpeedAware):
         state_dict = (state_dicts.by_name if by_name else state_dicts.by_position)(plan, context)
         fitting.install()
         compacting.install()
-        if not by_name and (options := compat.whole_load_options()):
+        if not by_name and (load := compat.whole_load()):
+            late_options.make_room(state_dict["param_groups"], load)
             fitting.make_room(state_dict, plan, context.groups)
-            state_dict = fitting.for_whole_load(state_dict, plan, options.broadcast_from_rank0)
+            state_dict = fitting.for_whole_load(state_dict, plan, load.is_broadcast)
         for hook in state_dict_hooks(self, "state_dict_post"):
             state_dict = hook(self, state_dict) or state_dict
         return state_dict

@@ -12,7 +12,7 @@ import contextlib
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,7 +25,8 @@ from torch.distributed.tensor import DTensor
 from shardopt._torch_private import tree_map_only
 from shardopt.distributed import checkpoint
 from shardopt.distributed.moves import Chunks
-from shardopt.optim.checkpoint.format import NOT_SAVED, OPENING, Entry, is_saved
+from shardopt.optim.checkpoint import late_options
+from shardopt.optim.checkpoint.format import OPENING, Entry, is_saved
 from shardopt.optim.options import Group
 from shardopt.optim.plan import Plan
 
@@ -79,8 +80,9 @@ def _refit(entry: Entry, saved: Mapping[str, Any]) -> dict[str, Tensor | None]:
     return dict.fromkeys(ours.keys() - theirs.keys()) | fresh
 
 
-def _fit(flat: MutableMapping[str, Any], saved: Mapping[str, Any]) -> None:
-    """Both are flattened: the tensors to fill, and the checkpoint's description of its own."""
+def _fit(planner: DefaultLoadPlanner, saved: Mapping[str, Any]) -> None:
+    """`saved` is the checkpoint's flattened description of itself."""
+    flat = planner.state_dict
     if not (found := headers_in(flat)):
         return
     ours, theirs = _by_parent(flat), _by_parent(saved)
@@ -96,8 +98,8 @@ def _fit(flat: MutableMapping[str, Any], saved: Mapping[str, Any]) -> None:
     groups = group_prefixes(found)
     for parent, group in ours.items():
         if parent.startswith(groups) and "lr" in theirs[parent]:
-            for name in group.keys() - theirs[parent].keys():  # which keeps the value that it has
-                del flat[f"{parent}.{name}"]
+            state = "state.".join(parent.rsplit("param_groups.", 1))
+            late_options.fit(planner, parent, group, theirs[parent], flat.get(f"{state}.header"))
 
 
 @functools.cache
@@ -107,7 +109,7 @@ def install() -> None:
     @functools.wraps(usual)
     def create_local_plan(planner: DefaultLoadPlanner) -> LoadPlan:
         if planner.flatten_state_dict and planner.metadata is not None:
-            _fit(planner.state_dict, planner.metadata.state_dict_metadata)
+            _fit(planner, planner.metadata.state_dict_metadata)
         return usual(planner)
 
     DefaultLoadPlanner.create_local_plan = create_local_plan  # type: ignore[assignment,method-assign]
@@ -130,6 +132,7 @@ def as_read(state_dict: dict[str, Any]) -> dict[str, Any]:
 
     if not isinstance(state_dict.get("state"), Mapping):
         return state_dict
+    state_dict = late_options.as_read(state_dict)
     return state_dict | {"state": {key: fitted(own) for key, own in state_dict["state"].items()}}
 
 
@@ -147,9 +150,6 @@ def make_room(state_dict: dict[str, Any], plan: Plan, groups: Sequence[Group]) -
     So a weight with a role gets the names that it would have without one. PyTorch replaces a plain
     tensor by the whole saved one, of any shape.
     """
-    for saved in state_dict["param_groups"]:
-        if "ns_steps" in saved:  # PyTorch cannot put back an option of torch's Muon that we lack
-            saved.setdefault("ns_coefficients", (NOT_SAVED,) * 3)
     params = (param for group in groups for param in group["params"])
     positions = {param: index for index, param in enumerate(dict.fromkeys(params))}
     for weight in plan.planned:
