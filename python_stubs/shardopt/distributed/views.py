@@ -38,7 +38,9 @@ class Views(Mapping[Weight, list[Tensor] | None]):
 
     @staticmethod
     def of(given: Mapping[Weight, Sequence[Tensor] | None]) -> "Views":
-        flat = [view for w, own in given.items() for view in own or [None] * len(w.pieces)]
+        flat: list[Any] = []
+        for weight, own in given.items():
+            flat += own or [None] * len(weight.pieces)
         return Views(_starts(list(given)), flat, {w for w, own in given.items() if own is None})
 
     def __getitem__(self, weight: Weight) -> list[Tensor] | None:

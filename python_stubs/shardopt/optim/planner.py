@@ -211,7 +211,8 @@ class Planner:
         placed = self.place(reading.group_of, context.groups, before)
         # In the order in which they were given, which is that of another optimizer's positions.
         turns = {weight: turn for turn, weight in enumerate(known)}
-        order = sorted(placed, key=lambda w: turns.get(reading.previous.get(w, w), len(turns)))
+        turns |= {weight: turns[old] for weight, old in reading.previous.items()}
+        order = sorted(placed, key=lambda weight: turns.get(weight, len(turns)))
         placements = {w: placed[w] for w in order}
         terms.compare(placements, context.groups, self.compared)
         state, progress = self._take_stock(context, reading)

@@ -77,7 +77,8 @@ def terms_of(fellows: Sequence[Fellows], listed: Sequence[Group], compared: Comp
     given = (dict(own.placement.options(listed)) for own in fellows)  # only what a group lists
     names = sorted(compared.names)
     options = [{**compared.settings, **{n: own[n] for n in names if n in own}} for own in given]
-    digest, tensors = 0, {}
+    digest = 0
+    tensors: dict[int, Tensor] = {}
     for own, values in zip(fellows, options, strict=True):
         tensors |= {id(value): value for value in values.values() if _is_remote(value)}
         text = [

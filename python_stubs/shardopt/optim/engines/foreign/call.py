@@ -116,7 +116,7 @@ class Call:
     ) -> None:
         self.records, self.tools, self.state = records, tools, context.state
         self.method, self.grads = method, grads
-        self.dtypes = _gradient_dtypes(grads or {})
+        self.dtypes = _gradient_dtypes(grads) if grads else {}
         self.values = {weight: weight.values() for weight in records}
         self._views = Views.of(self.values)
         check_usable(self._views, self._views if grads is None else grads)
