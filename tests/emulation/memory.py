@@ -2,6 +2,8 @@
 
 import contextlib
 import weakref
+from collections.abc import Iterator
+from typing import Any
 
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -15,15 +17,17 @@ from tests.emulation.device import TYPE
 class Meter(TorchDispatchMode):
     """Counts the storages that are made while it is on, until they are freed."""
 
-    def __init__(self):
-        super().__init__()
-        self.sizes, self.used, self.peak = {}, 0, 0
-        self.collectives = []  # each one's name, and whether it had a tensor on the host
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.sizes: dict[int, int] = {}
+        self.used = self.peak = 0
+        # Each one's name, and whether it had a tensor on the host.
+        self.collectives: list[tuple[str, bool]] = []
 
-    def _free(self, key):
+    def _free(self, key: int) -> None:
         self.used -= self.sizes.pop(key)
 
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if DTensor in types:
             return NotImplemented
         if is_collective(func):
@@ -41,7 +45,7 @@ class Meter(TorchDispatchMode):
         return result
 
     @contextlib.contextmanager
-    def extra(self, peaks, name):
+    def extra(self, peaks: dict[str, int], name: str) -> Iterator[None]:
         """Records how far the block went beyond what was in use before it."""
         before = self.peak = self.used
         yield
