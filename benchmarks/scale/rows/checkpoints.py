@@ -97,7 +97,7 @@ def device_peaks() -> dict[str, float]:
     mesh = DeviceMesh.from_group(models.mesh_with().get_group(), device.type)
     shard = functools.partial(torch.zeros, 1024, 2048, device=device)
     params = [nn.Parameter(DTensor.from_local(shard(), mesh, [Shard(0)])) for _ in range(32)]
-    with Meter() as meter:  # type: ignore[no-untyped-call]
+    with Meter() as meter:
         optimizer = shardopt.optim.Muon(params)
         # Like a step, this makes the exchange's buffers, which stay.
         peaks["the state"] = sum(own["local_state_bytes"] for own in optimizer.stats().values())
