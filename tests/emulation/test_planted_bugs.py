@@ -154,7 +154,7 @@ def outcome(library, index, tests, directory):
 def test_a_planted_bug_is_caught(name, library, tmp_path):
     status, output = outcome(library, list(BUGS).index(name), [BUGS[name].test], tmp_path)
     assert status in (pytest.ExitCode.TESTS_FAILED, -signal.SIGSEGV), output
-    reports = [line for line in output.splitlines() if line.startswith(("E ", "Fatal"))]
+    reports = [line for line in output.splitlines() if line.startswith("E ") or "Fatal" in line]
     assert BUGS[name].symptom in "\n".join(reports), output
 
 

@@ -53,22 +53,24 @@ def _flat(entries: dict[Any, Any]) -> list[Any]:
     return [*entries, *entries.values()]
 
 
-def _with_keys(attributes: Group, change: Callable[[Any], Any]) -> Group:
-    """Some classes keep a second state in an attribute, by the parameters' ids."""
+def _with_new_keys(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Not a closure that calls itself, which would keep an instance alive until a collection."""
 
     def key_for(key: Any) -> Any:
         return change(key) if isinstance(key, int | tuple) else key
 
-    def changed(value: Any) -> Any:
-        if type(value) is set:
-            return set(map(key_for, value))
-        if type(value) is dict:
-            new = {key_for(key): changed(item) for key, item in value.items()}
-            is_kept = all(a is b for a, b in zip(_flat(value), _flat(new), strict=True))
-            return value if is_kept else new  # it may be a group, under a second name
-        return value
+    if type(value) is set:
+        return set(map(key_for, value))
+    if type(value) is dict:
+        new = {key_for(key): _with_new_keys(item, change) for key, item in value.items()}
+        is_kept = all(a is b for a, b in zip(_flat(value), _flat(new), strict=True))
+        return value if is_kept else new  # it may be a group, under a second name
+    return value
 
-    return {name: changed(value) for name, value in attributes.items()}
+
+def _with_keys(attributes: Group, change: Callable[[Any], Any]) -> Group:
+    """Some classes keep a second state in an attribute, by the parameters' ids."""
+    return {name: _with_new_keys(value, change) for name, value in attributes.items()}
 
 
 def contents_of(instance: Instance, arguments: Sequence[Any]) -> Contents:
