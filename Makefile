@@ -84,10 +84,13 @@ lint: configure-tests $(VENV)/lint.group
 	ruff format --check .
 	mypy
 	@# clang-tidy's wheel has no omp.h, so it borrows the compiler's, less one GCC-only attribute.
-	mkdir -p $(BUILD)/openmp
-	sed 's/, __malloc__ (omp_free)//' $$($(CXX) -print-file-name=include/omp.h) > $(BUILD)/openmp/omp.h
+	mkdir -p $(BUILD)/tidy
+	sed 's/, __malloc__ (omp_free)//' $$($(CXX) -print-file-name=include/omp.h) > $(BUILD)/tidy/omp.h
+	@# Nor does it know the flags that steer GCC's optimiser.
+	sed -E 's/ -fno-(thread-jumps|tree-[a-z]+|split-paths)//g' $(BUILD)/compile_commands.json \
+		> $(BUILD)/tidy/compile_commands.json
 	clang-format --dry-run --Werror $(CXX_FILES)
-	run-clang-tidy.py -quiet -p $(BUILD) -extra-arg=-isystem$(abspath $(BUILD))/openmp '$(CURDIR)/(ops|kernels|tests)/.*\.cpp$$'
+	run-clang-tidy.py -quiet -p $(BUILD)/tidy -extra-arg=-isystem$(abspath $(BUILD))/tidy '$(CURDIR)/(ops|kernels|tests)/.*\.cpp$$'
 
 format: $(VENV)/lint.group
 	ruff format .

@@ -35,7 +35,7 @@ class Descents {
  public:
   Descents(at::TensorList weights, double lr, const std::optional<at::Tensor>& device_lr,
            double decay, at::IntArrayRef steps, at::IntArrayRef places,
-           const std::optional<at::Tensor>& elapsed, bool cautious, const at::Tensor& alarms,
+           const std::optional<at::Tensor>& elapsed, bool cautious, at::Tensor alarms,
            at::IntArrayRef alarm_rows, bool all_placed = false);
 
   struct One {

@@ -125,6 +125,7 @@ struct Algorithm {
 
 struct Names {
   std::initializer_list<const char*> state, by_dim, options;
+  // NOLINTNEXTLINE(readability-redundant-member-init): so that an algorithm may leave it out
   std::initializer_list<const char*> refreshed = {};
 };
 

@@ -85,8 +85,10 @@ struct Descent {
                int64_t col, W& entry, T update) {
       const T before = entry;
       const T kept = (std::copysign(before, update) == before ? keep : keep_opposed) * before;
+      // NOLINTBEGIN(misc-const-correctness): they change for fp16 alone
       T after = std::isnan(update) ? before : kept - (rate * update);
       int outcome = 0;
+      // NOLINTEND(misc-const-correctness)
       if constexpr (kSaturates) {
         const T limit = std::abs(before) > kLargestFp16 ? T{INFINITY} : kLargestFp16;
         outcome = std::abs(after) > limit ? raised(kSaturated) : 0;
