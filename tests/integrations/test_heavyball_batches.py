@@ -71,6 +71,16 @@ def test_weights_that_round_at_random_keep_their_own_numbers():
     assert_same([own for own, _ in results], ranks.run(1, singly, "SOAP", torch.bfloat16)[0])
 
 
+def test_a_schedule_free_class_is_evaluated_straight_after_a_load():
+    with optimizer_class("3:SFAdamW") as cls:
+        unbroken, resumed = (Training(cls, "", None, MANY) for _ in range(2))
+        unbroken.run(range(3))
+        resumed.model.load_state_dict(unbroken.model.state_dict())
+        resumed.optimizer.load_state_dict(unbroken.optimizer.state_dict())
+        unbroken.optimizer.eval(), resumed.optimizer.eval()
+    assert_same([whole_weights(resumed.model)], whole_weights(unbroken.model))
+
+
 def read_by_the_user(name, layout):
     """How many parameters' state this rank holds."""
     with optimizer_class(name) as cls:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardopt._torch_private import tree_leaves
 from shardopt.optim.engines.foreign.instance import Address, Instance
 from shardopt.optim.engines.foreign.packing import (
     Packer,
@@ -26,13 +27,28 @@ PLACE = "shardopt_place"  # starts a key that stands for a parameter, its id or 
 Contents = dict[str, Any]
 
 
+def _is_view_cache(value: Any) -> bool:
+    """It maps tensors to views of themselves, as HeavyBall's does beside a table of addresses."""
+
+    def is_view(leaf: Any, key: Any) -> bool:
+        are_dense = all(
+            isinstance(own, Tensor) and own.layout == torch.strided for own in (leaf, key)
+        )
+        return are_dense and leaf.untyped_storage() is key.untyped_storage()
+
+    items = value.items() if isinstance(value, dict) else ()
+    views = [is_view(leaf, key) for key, own in items for leaf in tree_leaves(own)]
+    return bool(views) and all(views)
+
+
 def _rest(entries: Group, given: Sequence[Any]) -> Group:
-    """What is neither plain data, nor one of the user's own objects, nor torch's empty hooks."""
+    """What is not plain data, one of the user's own objects, a cache or torch's empty hooks."""
     return {
         name: value
         for name, value in entries.items()
         if not (is_data(value) or name.startswith("_optimizer_") or type(value) is random.Random)
         and all(value is not own for own in given)
+        and not _is_view_cache(value)
     }
 
 
