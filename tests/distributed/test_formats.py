@@ -182,6 +182,7 @@ def on_the_emulated_gpu():
     return results, list(log.stalls)
 
 
+@pytest.mark.usefixtures("emulated")
 def test_a_gpu_rounds_and_gathers_without_waiting():
     for (wanted, got), stalls in ranks.run(3, on_the_emulated_gpu):
         torch.testing.assert_close(got, wanted, rtol=0, atol=1e-3)  # an update may round either way
