@@ -12,7 +12,7 @@ CXX_FILES := $(shell find $(CXX_DIRS) -name '*.cpp' -o -name '*.h' -o -name '*.c
 FRAMEWORKS ?= $(patsubst tests/frameworks/%/requirements.txt,%,$(wildcard tests/frameworks/*/requirements.txt))
 
 .PHONY: build configure-tests train test test-full test-integrations sanitize estimate \
-	benchmark benchmark-full benchmark-ops benchmark-recipes benchmark-scale \
+	benchmark benchmark-full benchmark-ops benchmark-recipes benchmark-scale benchmark-training \
 	dist lint format clean
 
 build: $(BUILD)/installed
@@ -75,6 +75,9 @@ benchmark-recipes: build
 
 benchmark-scale: build
 	python -m benchmarks.scale $(ARGS)
+
+benchmark-training: build
+	python -m benchmarks.training $(ARGS)
 
 dist: $(VENV)/dist.group
 	python -m build --no-isolation

@@ -11,12 +11,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from benchmarks.loss import NAMES
+from benchmarks.training.jobs import PLAIN
 from examples import train
 
-SWITCH, RATE = 100, 3e-3
+SWITCH, SETTINGS = 100, train.Settings(3e-3, 0.9)
 WATCHED = 20  # steps after the switch, each of which is validated
 LAST = 100
-OPTIONS = argparse.Namespace(layout="fsdp2")  # which on plain parameters adds no arguments
 
 
 def _step(model: nn.Module, optimizer: Optimizer, data: train.Data, step: int) -> None:
@@ -28,7 +28,7 @@ def _step(model: nn.Module, optimizer: Optimizer, data: train.Data, step: int) -
 def begin(data: train.Data) -> tuple[nn.Module, Optimizer]:
     torch.manual_seed(0)
     model = train.Transformer()
-    adamw = train.make_optimizer("adamw", RATE, model, OPTIONS)
+    adamw = train.make_optimizer("adamw", SETTINGS, model, PLAIN)
     for step in range(SWITCH):
         _step(model, adamw, data, step)
     return model, adamw
@@ -39,7 +39,7 @@ def go_on(
 ) -> list[float]:
     """The losses so many steps after the switch. Without `adamw`, the state starts afresh."""
     model, losses = copy.deepcopy(model), []
-    optimizer = train.make_optimizer(name, RATE, model, OPTIONS)
+    optimizer = train.make_optimizer(name, SETTINGS, model, PLAIN)
     if adamw is not None:
         load = optimizer.load_state_dict if name == "adamw" else optimizer.load_adamw_state_dict
         load(copy.deepcopy(adamw.state_dict()))
@@ -56,7 +56,7 @@ def main() -> None:
     data = train.Data(train.read_text(None), 1, torch.device("cpu"))
     model, adamw = begin(data)
     first, watched = data.validation_loss(model), range(1, WATCHED + 1)
-    print(f"The loss after {SWITCH} steps of AdamW at a rate of {RATE:g} is {first:.3f}.\n")
+    print(f"The loss after {SWITCH} steps of AdamW ({SETTINGS}) is {first:.3f}.\n")
     print(f"| then | highest in {WATCHED} steps | the same without AdamW's state | after {LAST} |")
     print("|---|---|---|---|")
     for name, label in {"adamw": "AdamW", **NAMES}.items():

@@ -1,46 +1,58 @@
-"""The main job's validation loss against wall-clock time, and on the emulated CUDA back end."""
+"""The training example's validation loss under each option that changes an optimizer's numbers."""
 
 import argparse
 import contextlib
 import io
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from matplotlib.figure import Figure
 
+from benchmarks.training.jobs import Job, Run
 from examples import train
 from tests.emulation import device as emulation
 from tests.emulation.mirror import mirrored
 
-NAMES = {"soap": "SOAP", "shampoo": "Shampoo", "kron": "Kron", "muon": "Muon"}
-# The constructor's arguments, and whether the optimizer runs on the emulated GPU.
-VARIANTS: dict[str, tuple[dict[str, Any], bool]] = {
-    "default": ({}, False),
-    "staggered": ({"stagger": True}, False),
-    "emulated GPU": ({}, True),
-    "emulated GPU, bf16": ({"precision": "bf16"}, True),
+NAMES = {"muon": "Muon", "soap": "SOAP", "shampoo": "Shampoo", "kron": "Kron"}
+OTHER_SEEDS = (1, 2)
+
+
+class Variant(NamedTuple):
+    arguments: dict[str, Any]
+    names: tuple[str, ...] = tuple(NAMES)
+    is_emulated: bool = False
+
+
+VARIANTS = {
+    "`state_dtype=torch.bfloat16`": Variant({"state_dtype": torch.bfloat16}),
+    "`communication_dtype=torch.bfloat16`": Variant({"communication_dtype": torch.bfloat16}),
+    "`stagger=True`": Variant({"stagger": True}, ("soap", "shampoo")),
+    "`precondition_frequency=1`": Variant({"precondition_frequency": 1}, ("soap", "shampoo")),
+    "`normuon=True`": Variant({"normuon": True}, ("muon",)),
+    "`kl=True`": Variant({"kl": True}, ("soap",)),
+    "On the emulated GPU": Variant({}, is_emulated=True),
+    'There, with `precision="bf16"`': Variant({"precision": "bf16"}, is_emulated=True),
 }
 
 
-def _run(name: str, lr: float, data: train.Data, variant: str = "default") -> train.Run:
-    arguments, emulated = VARIANTS[variant]
-    options = argparse.Namespace(layout="ddp", checkpoint=None, steps=200, every=20)
-    place = mirrored() if emulated else contextlib.nullcontext()
+def _run(name: str, data: train.Data, variant: Variant) -> train.Run:
+    options = argparse.Namespace(layout="ddp", checkpoint=None, steps=train.STEPS, every=20)
+    place = mirrored() if variant.is_emulated else contextlib.nullcontext()
     with place, contextlib.redirect_stdout(io.StringIO()):
-        return train.train(name, lr, data, options, **arguments)
+        return train.train(name, train.TUNED[name], data, options, **variant.arguments)
+
+
+def _on_other_seeds(name: str) -> str:
+    job = Job(train.STEPS, is_example=True)
+    runs = (Run(job, name, train.TUNED[name], seed).finish() for seed in OTHER_SEEDS)
+    return ", ".join(f"{run.loss(job.texts.search):.3f}" for run in runs)
 
 
 def _print_row(*cells: str) -> None:
     print("|", " | ".join(cells), "|", flush=True)
-
-
-def _report(label: str, lr: float, run: train.Run, others: list[str]) -> None:
-    last = run.curve[-1]
-    times = f"{1000 * last.optimizer_seconds / last.step:.1f}", f"{last.seconds:.1f}"
-    _print_row(label, f"{lr:g}", *times, f"{last.loss:.3f}", *others)
 
 
 def main() -> None:
@@ -51,25 +63,19 @@ def main() -> None:
         parser.error(emulation.UNBUILT)
     torch.set_num_threads(1)
     data = train.Data(train.read_text(None), 1, torch.device("cpu"))
-    others = list(VARIANTS)[1:]
-    _print_row("optimizer", "rate", "its ms a step", "training, s", "loss", *others)
-    _print_row(*["---"] * (5 + len(others)))
-
-    adamw = {lr: _run("adamw", lr, data) for lr in train.ADAMW_RATES}
-    for lr, run in adamw.items():
-        _report("AdamW", lr, run, ["–"] * len(others))
-    shown = {"AdamW, at its best rate": min(adamw.values(), key=lambda run: run.curve[-1].loss)}
-    for name, label in NAMES.items():
-        lr = train.RATES[name]
-        shown[label] = _run(name, lr, data)
-        usable = [v for v in others if (name, v) != ("muon", "staggered")]
-        losses = {v: f"{_run(name, lr, data, v).curve[-1].loss:.3f}" for v in usable}
-        _report(label, lr, shown[label], [losses.get(variant, "–") for variant in others])
+    plain = {name: _run(name, data, Variant({})) for name in (*NAMES, "adamw")}
+    _print_row("Option", *NAMES.values())
+    _print_row(*["---"] * (1 + len(NAMES)))
+    _print_row("None", *(f"{plain[name].curve[-1].loss:.3f}" for name in NAMES))
+    _print_row("None, on two other seeds", *map(_on_other_seeds, NAMES))
+    for title, variant in VARIANTS.items():
+        losses = {name: f"{_run(name, data, variant).curve[-1].loss:.3f}" for name in variant.names}
+        _print_row(title, *(losses.get(name, "–") for name in NAMES))
 
     figure = Figure(figsize=(6.4, 4), layout="constrained")
     axes = figure.subplots()
-    for label, run in shown.items():
-        axes.plot([p.seconds for p in run.curve], [p.loss for p in run.curve], ".-", label=label)
+    for label, curve in plain.values():
+        axes.plot([p.seconds for p in curve], [p.loss for p in curve], ".-", label=label)
     axes.set(xlabel="seconds of training", ylabel="validation loss (nats per byte)")
     axes.legend()
     figure.savefig(plot, dpi=120)

@@ -1,4 +1,4 @@
-"""Trains a small byte-level transformer on real text, with a matrix optimizer and with AdamW.
+"""Trains a small byte-level transformer on real text, with matrix optimizers and with AdamW.
 
 Starts its own ranks: one for each GPU on NCCL, or two on gloo. It also runs under torchrun.
 """
@@ -28,22 +28,36 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn import functional
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
 
 import shardopt
 
 WIDTH, HEADS, CONTEXT, BATCH = 96, 4, 64, 32
 VALIDATION_BATCHES = 8
 MAX_TEXT_BYTES = 2**30
-ADAMW_RATES = (3e-3, 1e-2, 3e-2)
-RATES = {
-    "heavyball-soap": 1e-2,
-    "heavyball-kron": 3e-3,
-    "soap": 1e-2,
-    "shampoo": 1e-2,
-    "kron": 5e-3,
-    "muon": 1e-2,
-}
 LAYOUTS = ("fsdp2", "hsdp", "tp", "fsdp2-tp", "fsdp1", "ddp")
+
+
+class Settings(NamedTuple):
+    lr: float
+    momentum: float
+
+    def __str__(self) -> str:
+        return f"lr {self.lr:g}, momentum {self.momentum:g}"
+
+
+# The best that `make benchmark-training` finds for the default text and number of steps.
+TUNED = {
+    "adamw": Settings(0.02, 0.7),
+    "heavyball-soap": Settings(0.02, 0.8),
+    "heavyball-kron": Settings(0.04, 0.9),
+    "soap": Settings(0.02, 0.9),
+    "shampoo": Settings(0.02, 0.7),
+    "kron": Settings(0.01, 0.8),
+    "muon": Settings(0.08, 0.8),
+}
+STEPS = 200
+SHOWN = ("heavyball-soap", "muon")  # a patched library, and one of ours
 
 
 class Block(nn.Module):
@@ -119,13 +133,13 @@ def parallelize(model: Transformer, layout: str, device: torch.device) -> nn.Mod
 
 
 def make_optimizer(
-    name: str, lr: float, model: nn.Module, options: argparse.Namespace, **arguments: Any
+    name: str, settings: Settings, model: nn.Module, options: argparse.Namespace, **arguments: Any
 ) -> Any:
+    lr, momentum = settings
+    shared: Any = {"lr": lr, "betas": (momentum, 0.95), "weight_decay": 0.1}
     if name == "adamw":
         foreach = False if "tp" in options.layout else None  # it cannot mix meshes
-        return torch.optim.AdamW(
-            model.parameters(), lr, (0.9, 0.95), weight_decay=0.1, foreach=foreach
-        )
+        return torch.optim.AdamW(model.parameters(), foreach=foreach, **shared, **arguments)
     # The sharding is read from the parameters, except where they do not show it.
     extras: Any = {"fsdp1": {"model": model}, "ddp": {"group": dist.group.WORLD}}.get(
         options.layout, {}
@@ -138,15 +152,16 @@ def make_optimizer(
             shardopt.patch(heavyball)
         else:
             extras = {}
+        extras |= {"lr": lr, "beta": momentum, "weight_decay": 0}  # its decay has the wrong sign
         if name == "heavyball-kron":
-            return heavyball.ForeachPSGDKron(params, lr=lr, **extras)
-        return heavyball.PrecondSchedulePaLMForeachSOAP(
-            params, lr=lr, betas=(0.9, 0.95), weight_decay=0.1, foreach=True, **extras
-        )
-    if name == "muon":
-        extras["adjust_lr_fn"] = "match_rms_adamw"  # so that one rate suits it and AdamW
+            return heavyball.ForeachPSGDKron(params, **extras)
+        return heavyball.PrecondSchedulePaLMForeachSOAP(params, foreach=True, **extras)
+    if name == "kron":
+        extras["b1"] = momentum
+    if name == "muon":  # scaled so that one rate suits it and its AdamW part
+        extras |= {"momentum": momentum, "adjust_lr_fn": "match_rms_adamw"}
     classes = {cls.lower(): getattr(shardopt.optim, cls) for cls in shardopt.optim.BUILT_IN}
-    return classes[name](model, lr=lr, weight_decay=0.1, **extras, **arguments)
+    return classes[name](model, **shared, **extras, **arguments)
 
 
 def read_text(path: Path | None) -> bytes:
@@ -165,21 +180,37 @@ def read_text(path: Path | None) -> bytes:
     return text
 
 
+def split(text: bytes) -> tuple[Tensor, Tensor]:
+    """The training text, and the last tenth for validation."""
+    everything, cut = torch.frombuffer(bytearray(text), dtype=torch.uint8), len(text) * 9 // 10
+    return everything[:cut], everything[cut:]
+
+
+def windows(text: Tensor, seed: int) -> Tensor:
+    """One batch. Each row has one byte more than the context, which is the last target."""
+    generator = torch.Generator().manual_seed(seed)
+    starts = torch.randint(len(text) - CONTEXT, (BATCH, 1), generator=generator)
+    return text[starts + torch.arange(CONTEXT + 1)].long()
+
+
+def schedule(step: int, steps: int) -> float:
+    """The rate's multiplier: a warm-up over a twentieth of the run, and a cosine down to 0.1."""
+    warm_up = min(1, (step + 1) / max(10, steps // 20))
+    return warm_up * (0.55 + 0.45 * math.cos(math.pi * step / steps))
+
+
 class Data:
     """Batches follow from the step alone, so any number of ranks sees the same ones."""
 
     def __init__(self, text: bytes, tp_size: int, device: torch.device) -> None:
-        everything = torch.frombuffer(bytearray(text), dtype=torch.uint8)
-        self.train, self.validation = everything.tensor_split([len(text) * 9 // 10])
+        self.train, self.validation = split(text)
         self.part, self.parts = dist.get_rank() // tp_size, dist.get_world_size() // tp_size
         self.device = device
 
     def loss(self, model: nn.Module, text: Tensor, seed: int) -> Tensor:
         """Its mean over the ranks is the whole batch's loss, even if their shares differ."""
-        generator = torch.Generator().manual_seed(seed)
-        starts = torch.randint(len(text) - CONTEXT, (BATCH, 1), generator=generator)
-        own = starts.tensor_split(self.parts)[self.part]
-        loss: Tensor = model(text[own + torch.arange(CONTEXT + 1)].to(self.device, torch.int64))
+        own = windows(text, seed).tensor_split(self.parts)[self.part]
+        loss: Tensor = model(own.to(self.device))
         return loss * (len(own) * self.parts / BATCH)
 
     @torch.no_grad()
@@ -247,24 +278,21 @@ def timed_step(optimizer: Optimizer, device: torch.device) -> float:
     return time.perf_counter() - start
 
 
-def train(name: str, lr: float, data: Data, options: argparse.Namespace, **arguments: Any) -> Run:
+def train(
+    name: str, settings: Settings, data: Data, options: argparse.Namespace, **arguments: Any
+) -> Run:
     torch.manual_seed(0)
     model = parallelize(Transformer().to(data.device), options.layout, data.device)
-    optimizer = make_optimizer(name, lr, model, options, **arguments)
-    run = Run(f"{name} (lr {lr:g})", [])
+    optimizer = make_optimizer(name, settings, model, options, **arguments)
+    run = Run(f"{name} ({settings})", [])
     checkpoints = None
     if options.checkpoint and name != "adamw":
         checkpoints = Checkpoints(options.checkpoint / name, model, optimizer)
         checkpoints.resume(run)
     first, _, optimizer_seconds, seconds = run.curve[-1] if run.curve else Point(0, 0, 0, 0)
-
-    def warm_up_then_decay(since_start: int) -> float:
-        step = first + since_start
-        return min(1, (step + 1) / 10) * (0.55 + 0.45 * math.cos(math.pi * step / options.steps))
-
     for group in optimizer.param_groups:
-        group["initial_lr"] = lr
-    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, warm_up_then_decay)
+        group["initial_lr"] = settings.lr
+    scheduler = LambdaLR(optimizer, lambda step: schedule(first + step, options.steps))
     for step in range(first + 1, options.steps + 1):
         start = time.perf_counter()
         data.loss(model, data.train, VALIDATION_BATCHES + step).backward()
@@ -284,14 +312,13 @@ def train(name: str, lr: float, data: Data, options: argparse.Namespace, **argum
 def report(runs: list[Run], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    print(f"\n{'optimizer':28}{'validation loss':>16}{'optimizer time':>20}")
+    print(f"\n{'optimizer':44}{'validation loss':>16}{'optimizer time':>20}")
     for run in runs:
         steps, loss, seconds, _ = run.curve[-1]
-        print(f"{run.label:28}{loss:16.4f}{1000 * seconds / steps:12.1f} ms/step")
+        print(f"{run.label:44}{loss:16.4f}{1000 * seconds / steps:12.1f} ms/step")
     figure = Figure(figsize=(6.4, 4), layout="constrained")
     axes = figure.subplots()
-    best_adamw = sorted(runs[1:], key=lambda run: run.curve[-1].loss)[:1]
-    for run in (runs[0], *best_adamw):
+    for run in runs:
         axes.plot(*list(zip(*run.curve, strict=True))[:2], marker="o", label=run.label)
     axes.set(xlabel="step", ylabel="validation loss (nats per byte)")
     axes.legend()
@@ -310,8 +337,9 @@ def run_rank(local_rank: int, options: argparse.Namespace, store: str | None) ->
     say(f"{options.layout} on {dist.get_world_size()} {dist.get_backend()} ranks")
 
     data = Data(read_text(options.text), mesh_for(options.layout, device.type)["tp"].size(), device)
-    runs = [train(options.optimizer, options.lr or RATES[options.optimizer], data, options)]
-    runs += [train("adamw", lr, data, options) for lr in options.adamw_lr]
+    jobs = [(name, TUNED[name]._replace(**options.given)) for name in options.optimizers]
+    jobs += [("adamw", TUNED["adamw"]._replace(lr=lr)) for lr in options.adamw_lr]
+    runs = [train(name, settings, data, options) for name, settings in jobs]
     if dist.get_rank() == 0:
         report(runs, options.plot)
     dist.destroy_process_group()
@@ -326,20 +354,25 @@ def positive(text: str) -> int:
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--optimizer", choices=RATES, default="heavyball-soap")
+    choices = [name for name in TUNED if name != "adamw"]
+    add("--optimizer", choices=choices, help=f"default: {' and '.join(SHOWN)}")
     add("--layout", choices=LAYOUTS, default="fsdp2")
     add("--ranks", type=positive, help="default: the number of GPUs, or else 2")
     add("--text", type=Path, metavar="FILE", help="UTF-8; default: Python's own documentation")
-    add("--steps", type=positive, default=200)
+    add("--steps", type=positive, default=STEPS)
     add("--every", type=positive, default=20, help="steps between validations and checkpoints")
-    add("--lr", type=float)
-    add("--adamw-lr", type=float, nargs="*", default=ADAMW_RATES, help="the rates to compare with")
+    add("--lr", type=float, help="default: each optimizer's tuned rate")
+    add("--momentum", type=float, help="default: each optimizer's tuned momentum")
+    add("--adamw-lr", type=float, nargs="*", default=[TUNED["adamw"].lr], help="to compare with")
     add("--no-patch", dest="patch", action="store_false", help="show HeavyBall's original error")
     add("--checkpoint", type=Path, metavar="DIR", help="save here, and resume from here")
     add("--plot", type=Path, default=Path("loss.png"), metavar="FILE")
     options = parser.parse_args()
 
-    uses_heavyball = options.optimizer.startswith("heavyball")
+    options.optimizers = [options.optimizer] if options.optimizer else SHOWN
+    given = {name: getattr(options, name) for name in Settings._fields}
+    options.given = {name: value for name, value in given.items() if value is not None}
+    uses_heavyball = any(name.startswith("heavyball") for name in options.optimizers)
     if not all(map(importlib.util.find_spec, ["matplotlib", *["heavyball"] * uses_heavyball])):
         parser.error("first run: pip install heavyball==0.18.7 matplotlib")
     if not options.patch and (options.checkpoint or not uses_heavyball):

@@ -1,6 +1,5 @@
 """Trains the example with its optimizer on the emulated device, which has no backward pass."""
 
-import argparse
 import contextlib
 import copy
 from collections.abc import Iterator
@@ -20,7 +19,7 @@ def mirrored() -> Iterator[None]:
     device, make_optimizer = emulation.load(), train.make_optimizer
 
     def make_for_twin(
-        name: str, lr: float, model: nn.Module, options: argparse.Namespace, **arguments: Any
+        name: str, settings: train.Settings, model: nn.Module, *rest: Any, **arguments: Any
     ) -> Any:
         twin = copy.deepcopy(model.get_submodule("module")).to(device)  # inside DDP
         pairs = list(zip(model.parameters(), twin.parameters(), strict=True))
@@ -34,7 +33,7 @@ def mirrored() -> Iterator[None]:
             for own, far in pairs:
                 own.copy_(far)
 
-        optimizer = make_optimizer(name, lr, twin, options, **arguments)
+        optimizer = make_optimizer(name, settings, twin, *rest, **arguments)
         optimizer.register_step_pre_hook(send_gradients)
         optimizer.register_step_post_hook(fetch_weights)
         return optimizer

@@ -1,4 +1,4 @@
-"""The main job on the CUDA back end, at its default precision."""
+"""The training example on the CUDA back end, at its default precision."""
 
 import argparse
 from unittest import mock
@@ -28,7 +28,7 @@ def final_losses(name, steps, batch):
     options = argparse.Namespace(layout="ddp", checkpoint=None, steps=steps, every=steps)
 
     def loss(run):
-        return train.train(name, train.RATES[name], Shuffled(run), options).curve[-1].loss
+        return train.train(name, train.TUNED[name], Shuffled(run), options).curve[-1].loss
 
     with mock.patch.object(train, "BATCH", batch):
         on_cpu = [loss(run) for run in range(3)]

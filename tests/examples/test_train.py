@@ -1,4 +1,4 @@
-"""The main job, run as a user runs it."""
+"""The training example, run as a user runs it."""
 
 import os
 import re
@@ -32,16 +32,17 @@ def final_losses(result):
 
 def test_a_short_run_learns_and_is_saved_and_plotted(tmp_path):
     result = run(tmp_path, "--steps", 10, "--every", 5, "--checkpoint", tmp_path, "--adamw-lr")
-    (last,) = final_losses(result)
-    assert last < float(re.search(r"step 5/10, validation loss (.*)", result.stdout)[1]) - 0.1
-    assert (tmp_path / "heavyball-soap/step-000000010/.metadata").exists()
+    halfway = re.findall(r"step 5/10, validation loss (.*)", result.stdout)
+    for name, middle, last in zip(train.SHOWN, halfway, final_losses(result), strict=True):
+        assert last < float(middle) - 0.1
+        assert (tmp_path / name / "step-000000010/.metadata").exists()
     assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.full
-def test_patched_heavyball_beats_adamw_and_the_curves_are_plotted(tmp_path):
-    ours, adamw = final_losses(run(tmp_path, "--every", 100, "--adamw-lr", 0.01))  # its best rate
-    assert ours < adamw
+def test_patched_heavyball_and_ours_beat_the_tuned_adamw_and_are_plotted(tmp_path):
+    patched, ours, adamw = final_losses(run(tmp_path, "--every", 100))
+    assert max(patched, ours) < adamw
     assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -1,0 +1,1 @@
+"""Matrix optimizers against AdamW, each tuned with the same budget."""
