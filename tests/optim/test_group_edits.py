@@ -132,18 +132,18 @@ def test_a_list_that_is_changed_in_place_and_an_option_that_is_deleted_are_seen(
 
 @pytest.mark.parametrize("late", [False, True])
 @pytest.mark.parametrize(
-    ("name", "key", "nearest"),
+    ("name", "key", "advice"),
     [
-        ("SOAP", "weight_decy", "weight_decay"),
-        ("SOAP", "max_precond_dims", "max_precond_dim"),
-        ("Kron", "momentum", "momentum_into_precond_update"),
-        ("Muon", "precondition_frequency", r"\w+"),
-        ("NorMuon", "beta_2", "beta2"),
-        ("torch.optim/Adam", "weight_decy", "weight_decay"),
-        ("torch.optim/Adam", "momentum", r"\w+"),
+        ("SOAP", "weight_decy", "nearest option is 'weight_decay'"),
+        ("SOAP", "max_precond_dims", "nearest option is 'max_precond_dim'"),
+        ("Kron", "momentum", "nearest option is 'b1'"),
+        ("Muon", "precondition_frequency", "remove it"),
+        ("NorMuon", "beta_2", "nearest option is 'beta2'"),
+        ("torch.optim/Adam", "weight_decy", "nearest option is 'weight_decay'"),
+        ("torch.optim/Adam", "momentum", "nearest option is 'betas'"),
     ],
 )
-def test_a_key_that_nothing_reads_gets_one_warning(name, key, nearest, late):
+def test_a_key_that_nothing_reads_gets_one_warning(name, key, advice, late):
     with optimizer_class(name) as cls, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         weight, optimizer = build(cls, **({} if late else {key: 1}))
@@ -151,7 +151,22 @@ def test_a_key_that_nothing_reads_gets_one_warning(name, key, nearest, late):
         step(weight, optimizer)
         step(weight, optimizer)
     (warning,) = caught
-    assert re.search(f"'{key}', which .* nearest option is '{nearest}'", str(warning.message))
+    assert re.search(f"'{key}', which .* {advice}", str(warning.message))
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "advice"),
+    [
+        ("SOAP", "momentum", "nearest option is 'betas'"),
+        ("Muon", "b1", "nearest option is 'momentum'"),
+        ("Kron", "max_precond_dim", "nearest option is 'max_size_triangular'"),
+        ("SOAP", "adjust_lr_fn", "remove it, or use one of .*precondition_frequency"),
+        ("Muon", "fused", "remove it"),
+    ],
+)
+def test_another_optimizers_option_leads_to_its_counterpart_or_to_none(name, key, advice):
+    with optimizer_class(name) as cls, pytest.raises(TypeError, match=f"'{key}'; .*{advice}"):
+        cls(torch.nn.Linear(4, 4), **{key: 1})
 
 
 @pytest.mark.filterwarnings("error")

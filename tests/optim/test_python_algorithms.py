@@ -159,7 +159,7 @@ def test_bad_state_shapes_are_refused(shapes):
 
 def test_its_options_are_checked():
     named = [("w", nn.Parameter(torch.ones(2, 2)))]
-    with pytest.raises(TypeError, match="no option 'decai'; its nearest is 'decay'"):
+    with pytest.raises(TypeError, match="no option 'decai'; its nearest option is 'decay'"):
         MatrixOptimizer(named, Averaged(), decai=0.1)
     with pytest.raises(TypeError, match="must be an instance of"):
         MatrixOptimizer(named, Averaged)

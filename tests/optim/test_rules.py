@@ -209,7 +209,7 @@ def test_the_new_keys_are_in_no_group_that_does_not_need_them():
     ("options", "error", "message"),
     [
         ({"rules": {"routers.*": ADAMW}}, ValueError, r"'routers\.\*' matches none.*router\."),
-        ({"rules": {"up.*": {"wieght_decay": 0}}}, ValueError, "nearest is 'weight_decay'"),
+        ({"rules": {"up.*": {"wieght_decay": 0}}}, ValueError, "option is 'weight_decay'"),
         ({"rules": {"up.*": {"lr": -1}}}, ValueError, r"in the rule 'up\.\*', lr is -1"),
         ({"rules": {"up.*": {"precision": "bf16"}}}, ValueError, "give it to the constructor"),
         ({"rules": {"up.*": {"use_muon": True} | ADAMW}}, ValueError, "use_muon is True but"),

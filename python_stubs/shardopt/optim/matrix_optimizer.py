@@ -15,7 +15,7 @@ from shardopt.optim.engines.matrix.engine import MatrixEngine
 from shardopt.optim.engines.matrix.groups import option_names
 from shardopt.optim.engines.protocol import Engine
 from shardopt.optim.optimizer import ShardedOptimizer
-from shardopt.optim.options import CommonOptions, Group, Options, RoleOptions, nearest
+from shardopt.optim.options import CommonOptions, Group, Options, RoleOptions, instead_of
 from shardopt.optim.parameters.groups import Params
 from shardopt.optim.parameters.reading import Source
 from shardopt.optim.parameters.rules import Rules
@@ -52,7 +52,7 @@ def defaults_for(algorithm: Algorithm, given: Options) -> Group:
         raise TypeError(f"{type(algorithm).__name__}.name must be a string other than 'adamw'")
     known = {**COMMON, **algorithm.defaults}
     for key in given.keys() - known.keys():
-        raise TypeError(f"{name} has no option {key!r}; its nearest is {nearest(key, known)!r}")
+        raise TypeError(f"{name} has no option {key!r}; {instead_of(key, known)}")
     if isinstance(algorithm.structural, str):
         raise TypeError(f"{name}'s structural must be a tuple of names, not a string")
     if algorithm.momentum_option not in {*algorithm.defaults, Algorithm.momentum_option}:

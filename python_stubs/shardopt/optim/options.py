@@ -17,6 +17,8 @@ Group: TypeAlias = dict[str, Any]
 Options: TypeAlias = Mapping[str, Any]
 
 STRUCTURAL = "structural"
+# Options that do one job under each algorithm's own name. Of those that it has, the first counts.
+COUNTERPARTS = (("momentum", "b1", "betas"), ("max_precond_dim", "max_size_triangular"))
 
 
 class Rule(NamedTuple):
@@ -106,5 +108,13 @@ def check_typed(typed: type, options: Options) -> None:
                 rule.check(name, options[name])
 
 
-def nearest(name: str, choices: Iterable[str], cutoff: float = 0) -> str | None:
+def nearest(name: str, choices: Iterable[str], cutoff: float) -> str | None:
     return next(iter(difflib.get_close_matches(name, list(choices), 1, cutoff)), None)
+
+
+def instead_of(name: str, known: Collection[str]) -> str:
+    """The advice for an unknown option. A far-fetched guess would have the user set a wrong one."""
+    counterparts = [own for names in COUNTERPARTS if name in names for own in names if own in known]
+    if found := counterparts[0] if counterparts else nearest(name, known, cutoff=0.75):
+        return f"its nearest option is {found!r}"
+    return f"remove it, or use one of {', '.join(sorted(map(str, known)))}"

@@ -8,7 +8,7 @@ from shardopt.distributed.weights import Weight, unwrapped
 from shardopt.optim.algorithm import Algorithm
 from shardopt.optim.engines.matrix.groups import check_options, option_names
 from shardopt.optim.engines.protocol import Placement
-from shardopt.optim.options import NON_NEGATIVE, Group, nearest
+from shardopt.optim.options import NON_NEGATIVE, Group, instead_of
 from shardopt.optim.parameters import rules
 from shardopt.optim.parameters.groups import group_options, is_same
 from shardopt.optim.parameters.reading import NO_ROLES, PARTS, Alarm, Reading, Source
@@ -75,8 +75,7 @@ class Placer:
         try:
             for key in rule.options.keys() - known - self.algorithm.settings.keys():
                 raise ValueError(
-                    f"{self.algorithm.name} has no option {key!r}; its nearest is "
-                    f"{nearest(str(key), known)!r}"
+                    f"{self.algorithm.name} has no option {key!r}; {instead_of(str(key), known)}"
                 )
             options = self.defaults | rule.options | {"unscheduled_lr": 1.0}
             check_options(self.algorithm, options, None)

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from torch import Tensor, nn
 
 from shardopt.distributed.weights import unwrapped
-from shardopt.optim.options import Group, nearest
+from shardopt.optim.options import Group, instead_of, nearest
 
 Params: TypeAlias = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Group]
 
@@ -54,8 +54,7 @@ def _is_others(key: str, known: Collection[str]) -> bool:
 
 def warn_unread(key: str, known: Collection[str], reader: str) -> None:
     warnings.warn(
-        f"a parameter group has {key!r}, which {reader} does not use; its nearest option is "
-        f"{nearest(key, known)!r}",
+        f"a parameter group has {key!r}, which {reader} does not use; {instead_of(key, known)}",
         stacklevel=2,
     )
 
