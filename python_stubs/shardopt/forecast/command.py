@@ -17,7 +17,7 @@ AXES = ("dp", "tp", "ep", "replicate")
 MAX_RANKS = 2**17
 SUFFIXES = {"k": 1e3, "m": 1e6, "b": 1e9}
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-CPU_TFLOPS = 0.16  # one core of docs/performance.md's
+CPU_TFLOPS = 0.16  # one core with AVX-512
 
 
 def _axis(text: str) -> tuple[str, int]:
