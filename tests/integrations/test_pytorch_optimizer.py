@@ -37,6 +37,8 @@ REQUIRED = {
     "total_steps": 100,
     "base_optimizer": torch.optim.SGD,
 }
+# They step the matrices of one shape as a batch, which on some CPUs rounds unlike single steps.
+BATCHING = ("KLSOAP", "KLShampoo")
 
 
 def seed(number):
@@ -45,9 +47,9 @@ def seed(number):
     np.random.seed(number % 2**32)
 
 
-def built(cls, make, params):
+def built(cls, make, params, **options):
     arguments = inspect.signature(cls.__init__).parameters.values()
-    options = {
+    options |= {
         a.name: REQUIRED[a.name] for a in arguments if a.name in REQUIRED and a.default is a.empty
     }
     if "Muon" in cls.__name__ or cls.__name__ == "AdaGO":
@@ -62,12 +64,12 @@ def built(cls, make, params):
     return optimizer
 
 
-def plain(name, first_seed=0):
+def plain(name, first_seed=0, **options):
     """An error, if it needs more than gradients."""
     model, _ = layouts.build(None, OTHER_SPECS.get(name, USUAL))
     seed(first_seed)
     try:
-        optimizer = built(CLASSES[name], CLASSES[name], list(model.parameters()))
+        optimizer = built(CLASSES[name], CLASSES[name], list(model.parameters()), **options)
         for step in range(STEPS):
             model(step // LASTING).backward()
             optimizer.step()
@@ -90,7 +92,7 @@ def plain_with_our_seeds(name):
     return whole_weights(model)
 
 
-def sharded(name, exact):
+def sharded(name, exact, **options):
     """The weights after a run that resumes midway, or else the error; and our warnings."""
     model, _ = layouts.build("fsdp2", OTHER_SPECS.get(name, USUAL))
     make = shardopt.distribute(CLASSES[name], exact=exact)
@@ -98,11 +100,11 @@ def sharded(name, exact):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            optimizer = built(CLASSES[name], make, list(model.parameters()))
+            optimizer = built(CLASSES[name], make, list(model.parameters()), **options)
             for step in range(STEPS):
                 if step == RESUMED_AT:
                     saved, stream = copy.deepcopy(optimizer.state_dict()), torch.get_rng_state()
-                    optimizer = built(CLASSES[name], make, list(model.parameters()))
+                    optimizer = built(CLASSES[name], make, list(model.parameters()), **options)
                     optimizer.load_state_dict(saved)
                     torch.set_rng_state(stream)
                 model(step // LASTING).backward()
@@ -119,8 +121,10 @@ def is_equal(result, wanted):
 
 
 def outcome(name):
-    wanted, reseeded = (ranks.run(1, plain, name, first_seed)[0] for first_seed in (0, 1))
-    results, (said, also_said) = zip(*ranks.run(2, sharded, name, exact=False), strict=True)
+    options = {"foreach": False} if name in BATCHING else {}
+    wanted, reseeded = (ranks.run(1, plain, name, first, **options)[0] for first in (0, 1))
+    runs = ranks.run(2, sharded, name, exact=False, **options)
+    results, (said, also_said) = zip(*runs, strict=True)
     assert said == also_said
     if isinstance(wanted, str):
         assert all(isinstance(result, str) for result in results)
@@ -145,6 +149,8 @@ KNOWN = {
     "DAdaptAdaGrad": "warned",
     "LoRARite": "warned",
     "Magma": "exact",
+    "KLSOAP": "exact",
+    "KLShampoo": "exact",
 }
 
 
@@ -153,3 +159,12 @@ def test_no_class_differs_silently(name, record_property):
     found = outcome(name)
     record_property("outcome", found)
     assert found == KNOWN.get(name, found)
+
+
+@pytest.mark.parametrize("name", BATCHING)
+def test_a_batching_class_gives_its_single_steps_and_in_the_exact_mode_its_batched_ones(name):
+    for exact, oracle in ((False, plain_with_our_seeds), (True, plain)):
+        (wanted,) = ranks.run(1, oracle, name)
+        for result, warned in ranks.run(2, sharded, name, exact=exact):
+            assert is_equal(result, wanted), result
+            assert not warned
