@@ -220,7 +220,7 @@ def test_a_graph_records_its_replays(gpu):
         return optimizer.metrics()
 
     replayed = metrics(True)
-    assert_agree(replayed, metrics(False), rel=2**-22)  # AdamW's rate is worked out in fp32
+    assert replayed == metrics(False)
     assert replayed["parameter 0"]["lr"] == pytest.approx(0.1 / 15)
 
 

@@ -54,8 +54,10 @@ def joint_norm(tensors: Sequence[Tensor], norm_type: float) -> Tensor:
     return cast(Tensor, torch.linalg.vector_norm(stacked, norm_type))
 
 
-def each_norm(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Returns the 2-norm of each of the tensors, which are on one device."""
-    if devices.is_async_device(tensors[0].device) and all(map(Tensor.is_contiguous, tensors)):
-        return foreach_norm(list(tensors), 2, torch.float64)
-    return [joint_norm([tensor], 2) for tensor in tensors]
+def each_norm(tensors: list[Tensor]) -> list[Tensor]:
+    """Returns the 2-norm of each tensor. A GPU takes those of one dtype together."""
+    found: dict[int, Tensor] = {}
+    for (device, _), alike in devices.by_kind(list(filter(Tensor.is_contiguous, tensors))).items():
+        if devices.is_async_device(device):
+            found.update(zip(map(id, alike), foreach_norm(alike, 2, torch.float64), strict=True))
+    return [found[id(each)] if id(each) in found else joint_norm([each], 2) for each in tensors]

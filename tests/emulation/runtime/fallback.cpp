@@ -219,10 +219,12 @@ std::vector<Operand> run(const c10::OperatorHandle& op, torch::jit::Stack& stack
 // A replay puts the op's new results where the capture's were.
 void add_op_to_graph(const c10::OperatorHandle& op, torch::jit::Stack arguments,
                      const std::vector<Operand>& results) {
-  for (c10::IValue& value : arguments) {  // a kernel gets the host's numbers by value
-    value =
-        map_tensors(value, [](const at::Tensor& own) { return own.is_cpu() ? own.clone() : own; });
-  }
+  // A kernel gets the host's numbers by value. A Python number cannot change, and a copy of it
+  // would widen the op to fp64.
+  const auto by_value = [](const at::Tensor& own) {
+    return own.is_cpu() && !own.unsafeGetTensorImpl()->is_wrapped_number() ? own.clone() : own;
+  };
+  for (c10::IValue& value : arguments) value = map_tensors(value, by_value);
   add_to_graph([op, arguments, results] {
     torch::jit::Stack stack = arguments;
     const std::vector<Operand> fresh = run(op, stack, operands_in(op.schema().arguments(), stack));

@@ -389,10 +389,8 @@ class MatrixEngine:
         self, weight: Weight, moments: Moments, name: str, entry: Entry | None
     ) -> ShardedState:
         holders = self.exchange_set.holders[weight.name]
-        pairs = zip(weight.pieces, moments.pieces, strict=True)
-        local = {
-            piece.box: entry[columns[name].places[0].name] for piece, columns in pairs if entry
-        }
+        boxes = (piece.box for piece in weight.pieces)
+        local = dict(zip(boxes, moments.of_pieces(name, entry), strict=True)) if entry else {}
         if weight.shape:
             return ShardedState(weight.shape, weight.state_dtype, holders, local)
         box = Box.whole((1,))  # a scalar has no dimension to shard
@@ -491,10 +489,8 @@ class MatrixEngine:
         for weight, record in self._records.items():
             entry, moments = entries.read(context.state, weight), None
             if record.moments:
-                names = (
-                    [p[name].places[0].name for name in MOMENTS] for p in record.moments.pieces
-                )
-                moments = [(entry[first], entry[second]) for first, second in names]
+                first, second = (record.moments.of_pieces(name, entry) for name in MOMENTS)
+                moments = list(zip(first, second, strict=True))
             stepped[weight] = Stepped(record.kind.group, record.clock.step, moments)
         return metrics_of(
             self.exchange_set,

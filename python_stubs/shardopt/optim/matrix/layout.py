@@ -13,6 +13,7 @@ from itertools import accumulate, groupby
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from shardopt.distributed import devices
 from shardopt.distributed.boxes import Box, Shape
@@ -110,6 +111,10 @@ class Moments(NamedTuple):
 
     pieces: list[dict[str, Column]]
     skipped: Column
+
+    def of_pieces(self, name: str, entry: Mapping[str, Tensor]) -> list[Tensor]:
+        """Returns one of `MOMENTS` for each piece, from the weight's entry in the state."""
+        return [entry[columns[name].places[0].name] for columns in self.pieces]
 
 
 def _suffix(index: int) -> str:

@@ -7,6 +7,7 @@ get one more, and its update is worked out from the moments, only when it is ask
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -94,7 +95,7 @@ class Meter:
         for device, pieces in self._pieces.items():
             found = [own[index] if (own := grads[weight]) else None for weight, index in pieces]
             present = [grad for grad in found if grad is not None]
-            each = iter(norms.each_norm(present) if present else ())
+            each = iter(norms.each_norm(present))
             table = self._grad_norms[device]
             listed = [table.new_full((), NO_GRADIENT) if g is None else next(each) for g in found]
             torch.stack(listed, out=table)
@@ -149,7 +150,8 @@ def metrics_of(
     """
     values, options = exchange_set.viewer.values(), meter.options if meter else None
     squares = meter.squares(stepped) if meter and options else {}
-    sizes = _read({w: norms.each_norm(own) if (own := values[w]) else () for w in stepped})
+    each = iter(norms.each_norm([piece for weight in stepped for piece in values[weight] or ()]))
+    sizes = _read({weight: list(islice(each, len(weight.pieces))) for weight in stepped})
     terms = {
         weight: [
             *squares.get(weight, (math.nan, math.nan, 1.0)),
