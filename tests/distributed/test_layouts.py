@@ -60,10 +60,7 @@ def test_the_comparison_can_fail(name, run):
 def test_other_dtypes_and_stochastic_rounding(layout, size, dtype, run):
     for name in OURS:
         got, wanted = run(size, train, name, layout, dtype=dtype), alone(run, name, dtype=dtype)
-        if run is ranks.run or (name, dtype) != ("Shampoo", torch.float64):
-            assert_same(got, wanted)
-        else:  # ATen's ops may round by the size of a stack, and singular factors magnify that
-            torch.testing.assert_close(got, [wanted] * size, rtol=0, atol=1e-6)
+        assert_same(got, wanted)
 
 
 @pytest.mark.parametrize("name", sampled([*OURS, "0.18:ForeachPSGDKron"], "SOAP"))

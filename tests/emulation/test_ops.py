@@ -74,7 +74,7 @@ CUTS = {
     "5 ragged halvings": (2, 1100, 256, -2, 8, (5, 7)),
     "8 halvings": (1, 1024, 256, -2, 3, (8, 4)),
     "8 halvings of a transpose": (2, 2048, 16, -1, 1, (8, 7)),
-    "16 halvings": (2, 2048, 256, -2, 3, (16, 5)),
+    "16 halvings": (1, 2048, 256, -2, 6, (16, 5)),
 }
 
 
@@ -101,8 +101,9 @@ def test_newton_schulz_without_steps_only_normalises(gpu):
 
 @pytest.mark.parametrize("seed", range(2))
 def test_a_block_merges_many_tiles_in_any_order(seed, gpu):
+    weight = torch.tensor(0.5, device=gpu)  # so that every entry comes from the merge
     with on_multiprocessors(1, gpu, seed=seed):  # 75 tiles for 64 blocks
-        assert gram_error(3, 301, 20, gpu) == 0
+        assert gram_error(3, 301, 20, gpu, weight=weight) == 0
 
 
 def test_each_member_of_a_batch_gets_its_own_product(gpu):

@@ -25,6 +25,7 @@ MEMBERS = "test_optimizers.py::test_a_stack_may_overflow_a_launchs_table[emulate
 SETTING = "test_optimizers.py::test_torchs_tf32_setting_does_not_reach_an_fp32_step[emulated-Muon]"
 DTYPES = "test_optimizers.py::test_weights_of_each_dtype_may_be_aligned_or_not"
 PAPER = f"{DTYPES}[emulated-Muon-torch.float32-0-auto-clone]"
+EVEN_SIDES = "test_optimizers.py::test_a_stack_follows_the_paper[emulated-Muon-(2, 1024, 512)-auto]"
 ROOT = "../optim/test_refreshes.py::test_a_root_is_eighs[emulated-two decades-150-fp32]"
 WRONG = "assert "
 
@@ -111,7 +112,7 @@ BUGS = {
         "cuda/gemm.cpp",
         "call.addend.tensor.const_data_ptr()",
         "(BUG ? call.c : call.addend).tensor.const_data_ptr()",
-        PAPER,
+        EVEN_SIDES,
         WRONG,
     ),
     "a lost barrier in Cholesky": Bug(

@@ -1,6 +1,7 @@
 // Runs ATen's ops for the device, as the CPU's on the same memory. ATen's own fallback copies its
 // arguments, which loses their strides and overlaps, and lets devices mix.
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/_linalg_eigh.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
 #include <torch/library.h>
@@ -149,6 +150,21 @@ void log_launch(std::string_view name, std::vector<Operand> operands,
       .log();
 }
 
+// The host's LAPACK rounds by a matrix's address. So each member is done again from a fresh copy,
+// and tests can compare layouts bit for bit.
+void eigh_by_members(const c10::OperatorHandle& op, torch::jit::Stack& stack, size_t first) {
+  const at::Tensor matrices = stack[first].toTensor().clone();
+  const std::string triangle = stack[first + 1].toStringRef();
+  const bool wants_vectors = stack[first + 2].toBool();
+  op.callBoxed(stack);
+  if (!wants_vectors || matrices.dim() != 3) return;
+  for (int64_t i = 0; i < matrices.size(0); ++i) {
+    const auto [values, vectors] = at::_linalg_eigh(matrices[i], triangle);
+    stack[first].toTensor()[i].copy_(values);
+    stack[first + 1].toTensor()[i].copy_(vectors);
+  }
+}
+
 void call_on_twins(const c10::OperatorHandle& op, torch::jit::Stack& stack, bool skipped) {
   static const auto kGenerator = c10::OptionalType::create(c10::GeneratorType::get());
   const OnHost on_host_now;
@@ -165,7 +181,11 @@ void call_on_twins(const c10::OperatorHandle& op, torch::jit::Stack& stack, bool
       value = map_tensors(value, [&](const at::Tensor& tensor) { return twins.twin_of(tensor); });
     }
   }
-  op.callBoxed(stack);
+  if (!skipped && op.schema().name() == "aten::_linalg_eigh") {
+    eigh_by_members(op, stack, first);
+  } else {
+    op.callBoxed(stack);
+  }
   twins.follow();
   for (c10::IValue& result : std::span(stack).subspan(first)) {
     result = map_tensors(result, [&](const at::Tensor& twin) { return twins.original_of(twin); });
