@@ -50,9 +50,9 @@ class Settings(NamedTuple):
 # The best that `make benchmark-training` finds for the default text and number of steps.
 TUNED = {
     "adamw": Settings(0.02, 0.7),
-    "heavyball-soap": Settings(0.02, 0.8),
+    "heavyball-soap": Settings(0.02, 0.7),
     "heavyball-kron": Settings(0.04, 0.9),
-    "soap": Settings(0.02, 0.9),
+    "soap": Settings(0.02, 0.7),
     "shampoo": Settings(0.02, 0.7),
     "kron": Settings(0.01, 0.8),
     "muon": Settings(0.08, 0.8),
