@@ -1,8 +1,8 @@
 // Our own kernels, on raw pointers. Each function returns its launches' status.
 //
 // Most are bound by memory, so they need many threads in flight, and a test holds each to 64
-// registers, but for a few on Blackwell. Given that limit itself, ptxas uses them all and then
-// spills.
+// registers, but for a few on Blackwell. Given that limit, ptxas may use them all and then spill,
+// so a kernel that fits without it has none.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -15,6 +15,9 @@
 #include "kernels/common/triangles.h"
 
 namespace shardopt::kernels::cuda {
+
+// On each multiprocessor. As a launch bound, that leaves a thread 64 registers.
+constexpr int kResidentThreads = 1024;
 
 cudaError_t merge(const AnyMerge& pass, int multiprocessors, cudaStream_t stream);
 

@@ -54,7 +54,7 @@ __device__ __forceinline__ void write(const StridedMatrices<T>& x, const Place& 
 // A block blends a tile into shared memory, and writes it and its mirror image from there, so that
 // both are written along rows.
 template <class P, class Out>
-__global__ void __launch_bounds__(kBlockThreads, 1024 / kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, kResidentThreads / kBlockThreads)
     merge_kernel(const __grid_constant__ Merge<P, Out> pass, unsigned row_tiles,
                  unsigned col_tiles) {
   using T = Wide<P>;

@@ -6,7 +6,7 @@ namespace shardopt::kernels::cuda {
 namespace {
 
 template <class Pass>
-constexpr int kResidentBlocks = 4;  // on each multiprocessor, which leaves a thread 64 registers
+constexpr int kResidentBlocks = kResidentThreads / kBlockThreads;
 
 // On Blackwell these spill with 64, and some even with 80.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1000

@@ -10,7 +10,7 @@ constexpr int kSolveRows = 8;
 
 // Gaussian elimination, with a block for each matrix. Each step reads the pivot's row and writes
 // those below, so one barrier is enough.
-__global__ void __launch_bounds__(kBlockThreads, 1024 / kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, kResidentThreads / kBlockThreads)
     cholesky_kernel(const __grid_constant__ CholeskyBlocks blocks) {
   __shared__ float work[kTriangleSide][kTriangleSide];
   const int col = static_cast<int>(threadIdx.x) % kTriangleSide;
@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1024 / kBlockThreads)
 
 // Forward substitution, with a thread for each column. A product with the triangle's inverse would
 // not do: its errors make the Cholesky factorisation of a nearly singular matrix fail.
-__global__ void __launch_bounds__(kSolveColumns, 1024 / kSolveColumns)
+__global__ void __launch_bounds__(kSolveColumns, kResidentThreads / kSolveColumns)
     solve_kernel(const __grid_constant__ SolveBlocks blocks, unsigned tiles) {
   __shared__ float upper[kTriangleSide][kTriangleSide];
   __shared__ float tile[kTriangleSide][kSolveColumns];

@@ -57,7 +57,7 @@ def joint_norm(tensors: Sequence[Tensor], norm_type: float) -> Tensor:
 def each_norm(tensors: list[Tensor]) -> list[Tensor]:
     """Returns the 2-norm of each tensor. A GPU takes those of one dtype together."""
     found: dict[int, Tensor] = {}
-    for (device, _), alike in devices.by_kind(list(filter(Tensor.is_contiguous, tensors))).items():
-        if devices.is_async_device(device):
-            found.update(zip(map(id, alike), foreach_norm(alike, 2, torch.float64), strict=True))
+    fused = [t for t in tensors if devices.is_async_device(t.device) and t.is_contiguous()]
+    for alike in devices.by_kind(fused).values():
+        found.update(zip(map(id, alike), foreach_norm(alike, 2, torch.float64), strict=True))
     return [found[id(each)] if id(each) in found else joint_norm([each], 2) for each in tensors]

@@ -156,7 +156,7 @@ void eigh_by_members(const c10::OperatorHandle& op, torch::jit::Stack& stack, si
   const at::Tensor matrices = stack[first].toTensor().clone();
   const std::string triangle = stack[first + 1].toStringRef();
   const bool wants_vectors = stack[first + 2].toBool();
-  op.callBoxed(stack);
+  op.callBoxed(stack);  // which makes the results, or resizes those that `out=` gives
   if (!wants_vectors || matrices.dim() != 3) return;
   for (int64_t i = 0; i < matrices.size(0); ++i) {
     const auto [values, vectors] = at::_linalg_eigh(matrices[i], triangle);

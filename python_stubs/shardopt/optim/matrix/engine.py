@@ -318,8 +318,9 @@ class MatrixEngine:
         if (tables is None or tables.built is None) and self._is_capturing():
             raise cannot_capture("it has not stepped yet; warm it up first")
         tensors = self._find(context)
+        # Before the tables are built, since this names a weight that is not as it was planned.
+        values = self.exchange_set.viewer.values()
         if tables is None or tables.built is None:
-            self.exchange_set.viewer.values()  # which names a weight that is not as it was planned
             tables = self._build_tables()
         if not history.has_trained:
             # Frameworks fill an optimizer's state by a step of nothing. It must start no factor.
@@ -327,7 +328,8 @@ class MatrixEngine:
             history.has_trained = not is_dummy
             if is_dummy:
                 grads = grads.without([w for w, record in self._records.items() if record.matrices])
-        return Step(self.algorithm, tables, history, self._settings, tensors, grads, self.waits).run
+        operands = tensors, values, grads
+        return Step(self.algorithm, tables, history, self._settings, *operands, self.waits).run
 
     def sync_counters(self) -> None:
         self.exchange_set.veto.look(waits=True)

@@ -83,6 +83,7 @@ class Step:
         history: History,
         settings: Settings,
         tensors: Sequence[Tensor],
+        values: Views,
         grads: Gradients,
         waits: bool,
     ) -> None:
@@ -94,7 +95,7 @@ class Step:
         self.replays = replays = history.replays if tables.batched_device else None
         self.capture = replays if replays and devices.is_capturing(replays.count.device) else None
         self.is_time = (history.steps + 1) % STEPS_BETWEEN_READS == 0 and not self.capture
-        self.values = self.exchange_set.viewer.values()
+        self.values = values
         native.HOSTS[id(self)] = self
         with self.exchange_set.passing(self.values, grads):
             if not self.capture:
